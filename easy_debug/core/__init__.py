@@ -1,0 +1,1 @@
+"""Values, records and findings. No input or output."""

@@ -1,0 +1,48 @@
+"""Errors that a user can act on, and warnings that never stop the job."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+import warnings
+from types import ModuleType
+
+
+class EasyDebugError(ValueError):
+    """Bad input. The message is one line: what, why, and what to do."""
+
+
+class NotFoundError(EasyDebugError, FileNotFoundError):
+    """A path that does not exist."""
+
+
+class DamagedError(EasyDebugError):
+    """A file of a run that is not what its index says."""
+
+
+class NoValueError(EasyDebugError):
+    """A record whose value was, by design, not kept."""
+
+
+def warn(message: str) -> None:
+    try:
+        warnings.warn(f"easy_debug: {message}", RuntimeWarning, stacklevel=2)
+    except Warning:  # The job runs with warnings as errors, and ours must not end it.
+        with contextlib.suppress(OSError):
+            print(f"easy_debug: {message}", file=sys.stderr)
+
+
+def describe(error: BaseException) -> str:
+    """Return an exception as one line."""
+    lines = str(error).strip().splitlines()
+    if isinstance(error, EasyDebugError):
+        return lines[0]
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise EasyDebugError(f"{purpose} needs {module}: pip install 'torch-easy-debug[{extra}]'") from None

@@ -1,0 +1,75 @@
+"""A leaf as the index describes it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from easy_debug.core import fingerprint
+from easy_debug.core.dense import Dense
+from easy_debug.core.digest import digest, digest_bytes
+from easy_debug.core.stats import statistics
+from easy_debug.core.text import tensor_type
+
+Entry = dict[str, Any]
+_LONGEST_INLINE = 256
+_PARSERS: dict[str, Any] = {
+    "int": lambda text: int(text, 0),
+    "float": float,
+    "complex": complex,
+    "bool": "True".__eq__,
+    "str": str,
+    "bytes": bytes.fromhex,
+    "NoneType": lambda _: None,
+    "list": lambda _: [],
+    "dict": lambda _: {},
+}
+
+
+def tensor_entry(path: str, dense: Dense) -> Entry:
+    entry: Entry = {"path": path, "dtype": dense.dtype, "shape": list(dense.shape)}
+    if dense.device != "cpu":
+        entry["device"] = dense.device
+    if dense.layout:
+        entry["layout"] = dense.layout
+    if not dense.is_tensor:
+        entry["array"] = True
+    return entry
+
+
+def describe_leaf(path: str, leaf: Any, level: str = "tensor") -> Entry:
+    if not isinstance(leaf, Dense):
+        if isinstance(leaf, (str, bytes)):
+            text = leaf if isinstance(leaf, str) else leaf.hex()
+        else:
+            text = hex(leaf) if type(leaf) is int and leaf.bit_length() > 512 else repr(leaf)
+        entry: Entry = {"path": path, "dtype": type(leaf).__name__}
+        if len(text) <= _LONGEST_INLINE:
+            return entry | {"value": text}
+        return entry | {"digest": digest_bytes([text.encode("utf-8", "surrogatepass")])}
+    entry = tensor_entry(path, leaf)
+    entry["stats"] = statistics(leaf)
+    if level == "fingerprint" and leaf.raw.dtype.kind in "biufc":
+        entry["digest"] = fingerprint.exact_digest(leaf)
+        entry["sketch"] = fingerprint.encode_sketch(fingerprint.sketch(leaf, leaf.layout), entry["stats"].get("norm"))
+    else:
+        entry["digest"] = digest(leaf)
+    return entry
+
+
+def inline_value(entry: Entry) -> Any:
+    return _PARSERS[entry["dtype"]](entry["value"])
+
+
+def signature(entry: Entry) -> tuple[Any, ...]:
+    """Return what is equal between leaves that were recorded as equal."""
+    mark = entry.get("digest") or entry.get("value") or entry.get("sketch")
+    return entry["dtype"], mark, *entry.get("shape", ())
+
+
+def is_exact(entry: Entry) -> bool:
+    """Whether an equal signature proves equal bits."""
+    return "digest" in entry or "value" in entry
+
+
+def entry_type(entry: Entry) -> str:
+    return tensor_type(entry["dtype"], entry["shape"]) if "shape" in entry else entry["dtype"]

@@ -1,0 +1,1 @@
+"""Who this process is, and helpers that talk to the other ranks."""

@@ -1,0 +1,86 @@
+"""The run id and the step of this process, and how its children learn them."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+from typing import Any
+
+from easy_debug import config
+from easy_debug.ranks import identity, run_id
+from easy_debug.ranks.identity import Identity
+
+_KEY = "easy_debug"
+
+
+class _Job:
+    def __init__(self) -> None:
+        self.step = 0
+        # Counts calls of set_step, so that watchers notice one.
+        self.steps_set = 0
+        self.chosen: str | None = None
+        self.generation = 0
+        self._agreed: tuple[Any, str, bool] | None = None
+        self._parents_id: str | None = None
+        self._bequest: dict[str, Any] | None = None
+
+    def who(self) -> Identity:
+        # In a spawned child, this arrives only after the main module has been imported.
+        told = _process_config().get(_KEY)
+        if type(told) is dict:
+            self._inherit(told)
+        elif told is None:
+            _process_config()[_KEY] = _ForChildren()
+        return identity.who()
+
+    def run_id(self, me: Identity | None = None, settings: config.Settings | None = None) -> str:
+        me = me or self.who()
+        if named := self.chosen or (settings or config.settings()).run_id:
+            return named
+        if me.worker and self._parents_id:
+            return self._parents_id
+        state = me[:3]
+        if self._agreed is None or not (self._agreed[2] or self._agreed[0] == state):
+            self._agreed = (state, *run_id.agree(me, self.generation, self._agreed and self._agreed[1]))
+        return self._agreed[1]
+
+    def reset_run_id(self) -> None:
+        self.chosen = self._agreed = self._parents_id = None
+        self.generation += 1
+
+    def facts(self) -> dict[str, Any]:
+        me, current = self.who(), None
+        with contextlib.suppress(Exception):  # Starting a child must never fail because of us.
+            current = self.run_id(me) if config.enabled() else None
+        return {"identity": tuple(me), "run_id": current, "chosen": self.chosen, "step": self.step}
+
+    def _inherit(self, facts: dict[str, Any]) -> None:
+        _process_config()[_KEY] = _ForChildren()
+        identity.set_parent(Identity(*facts["identity"]))
+        self._parents_id, self._agreed = facts["run_id"], None
+        self.chosen = self.chosen or facts["chosen"]
+        self.step = self.step or facts["step"]
+
+    def before_fork(self) -> None:
+        self._bequest = self.facts()
+
+    def after_fork(self) -> None:
+        if self._bequest:
+            self._inherit(self._bequest)
+
+
+def _process_config() -> dict[str, Any]:
+    return multiprocessing.current_process()._config  # type: ignore[attr-defined]
+
+
+class _ForChildren:
+    """Multiprocessing pickles its config for each spawned child. This becomes a plain dict on the way."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (job.facts(),)
+
+
+job = _Job()
+_process_config().setdefault(_KEY, _ForChildren())
+os.register_at_fork(before=job.before_fork, after_in_child=job.after_fork)

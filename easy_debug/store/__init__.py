@@ -1,0 +1,1 @@
+"""The run format, and the files that people bring."""

@@ -1,0 +1,46 @@
+"""The safetensors format."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from easy_debug.core import dtypes
+from easy_debug.core.dense import Dense
+from easy_debug.core.errors import EasyDebugError
+from easy_debug.store.formats.buffers import MAX_HEADER, array_in
+
+_DTYPES = {
+    "BOOL": "bool", "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu", "F4": "float4_e2m1fn_x2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}  # fmt: skip
+
+
+def is_safetensors(head: bytes) -> bool:
+    return head[8:9] == b"{" and head[6:8] == b"\0\0" and head[9:10] != b"\0"
+
+
+def read_safetensors(buffer: Any) -> dict[str, Dense]:
+    size = int.from_bytes(buffer[:8], "little")
+    if size > MAX_HEADER:
+        raise EasyDebugError(f"its header claims {size:,} bytes, past the limit of 100 MB")
+    if 8 + size > len(buffer):
+        raise EasyDebugError("it is truncated inside its header")
+    header = json.loads(buffer[8 : 8 + size])
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        if entry["dtype"] not in _DTYPES:
+            raise EasyDebugError(f"{name} has the unknown dtype {entry['dtype']}")
+        dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
+        if entry["dtype"] == "F4":
+            shape = [*shape[:-1], shape[-1] // 2]
+        start, stop = entry["data_offsets"]
+        dense = tensors[name] = array_in(buffer, 8 + size + start, dtypes.RAW[dtype], shape, dtype)
+        dense.is_tensor = True
+        if start < 0 or dense.raw.nbytes != stop - start:
+            raise EasyDebugError(f"the shape of {name} does not match the size of its data")
+    return tensors
