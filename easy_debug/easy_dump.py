@@ -86,4 +86,6 @@ def reset_run_id() -> None:
 
 
 # The package's attribute of this name is the function, so `import easy_debug.easy_dump as m` gets that.
-vars(easy_dump).update(easy_dump=easy_dump, set_run_id=set_run_id, get_run_id=get_run_id, reset_run_id=reset_run_id)
+vars(easy_dump).update(
+    easy_dump=easy_dump, set_run_id=set_run_id, get_run_id=get_run_id, reset_run_id=reset_run_id
+)

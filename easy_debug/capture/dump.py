@@ -41,12 +41,13 @@ def _layout(layout: Any, group: Any) -> Layout | None:
 
 def _without_values(value: Any, level: str) -> list[Entry]:
     def on_tensor(tensor: Any) -> Any:
-        local = bridge.unwrap(tensor)[0]
-        if level != "fingerprint" or local.is_cpu or not bridge.is_ordinary(local):
-            return bridge.from_torch(tensor)
-        from easy_debug.capture.device import fingerprint_now
+        local, layout = bridge.unwrap(tensor)
+        if level == "fingerprint" and not local.is_cpu and bridge.is_ordinary(local):
+            from easy_debug.capture import device
 
-        return _Described(fingerprint_now(tensor))
+            if device.can_measure(local):
+                return _Described(device.fingerprint_now(local, layout))
+        return bridge.from_torch(tensor)
 
     leaves = flatten(normalise(value, on_tensor))
     return [

@@ -60,7 +60,12 @@ class Session:
     def continues(self, settings: config.Settings, me: Identity, run_id: str) -> bool:
         """Take on new settings or a world size, unless they call for another writer."""
         old = self.settings
-        if (run_id, me.rank, me.worker, me.world_size == 1) != (self.run_id, self.me.rank, self.me.worker, self.me.world_size == 1):
+        if (run_id, me.rank, me.worker, me.world_size == 1) != (
+            self.run_id,
+            self.me.rank,
+            self.me.worker,
+            self.me.world_size == 1,
+        ):
             return False
         if (settings.root, settings.path, settings.mirror) != (old.root, old.path, old.mirror):
             return False
@@ -86,6 +91,10 @@ class Session:
     def flush(self) -> None:
         for part in list(self.parts.values()):
             part.flush()
+
+    def finish_parts(self, error: BaseException | None) -> None:
+        for part in list(self.parts.values()):
+            part.finish(error)
 
 
 def _filters(settings: config.Settings) -> dict[str, str]:
@@ -141,7 +150,7 @@ def close() -> None:
         session, _session = _session, None
         if session is not None:
             with contextlib.suppress(OSError):
-                session.flush()
+                session.finish_parts(None)
             with contextlib.suppress(OSError):
                 session.writer.close()
             for mirror in session.writer.mirrors:
@@ -212,9 +221,7 @@ def finish(error: BaseException | None = None) -> None:
         return
     with contextlib.suppress(Exception):
         if session is not None:
-            session.flush()
-            for part in list(session.parts.values()):
-                getattr(part, "finish", lambda error: None)(error)
+            session.finish_parts(error)
             session.writer.end(step=job.step, **(_describe_exception(error) if error else {}))
     for mirror in _mirrors():
         if missing := mirror.wait(_EXIT_WAIT):

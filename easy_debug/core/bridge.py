@@ -167,11 +167,15 @@ def _from_unusual(tensor: Any) -> Any:
             return _view(tensor.to_dense())
         layout = dtype_name(tensor.layout)
         if tensor.layout is torch.sparse_coo:
-            return sparse.from_coordinates(_view(tensor._indices()).raw, _view(tensor._values()), tensor.shape, layout)
+            return sparse.from_coordinates(
+                _view(tensor._indices()).raw, _view(tensor._values()), tensor.shape, layout
+            )
         by_row = layout.endswith("r")
         pointers = tensor.crow_indices() if by_row else tensor.ccol_indices()
         plain = tensor.col_indices() if by_row else tensor.row_indices()
-        return sparse.from_compressed(_view(pointers).raw, _view(plain).raw, _view(tensor.values()), tensor.shape, layout)
+        return sparse.from_compressed(
+            _view(pointers).raw, _view(plain).raw, _view(tensor.values()), tensor.shape, layout
+        )
 
 
 def to_user(dense: Dense) -> Any:

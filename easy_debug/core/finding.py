@@ -28,6 +28,15 @@ class Finding:
     details: list[str] = field(default_factory=list)
     # Where in the tensor the error lies, for the HTML page.
     picture: dict[str, Any] | None = field(default=None, repr=False)
+    # The text of the source line.
+    code: str | None = None
+    last_equal: int | None = None
+    # Whether an earlier finding explains it.
+    consequence: bool = False
+    # Whether it rests on fingerprints or statistics, not on whole values.
+    estimated: bool = False
+    # An undeclared value on which the ranks never agreed.
+    never_agreed: bool = False
 
     @property
     def message(self) -> str:
@@ -49,6 +58,7 @@ class Finding:
             "rel_error": error if error is not None and math.isfinite(error) else None,
             "source": self.source,
             "cause": self.cause,
+            "estimated": self.estimated,
             "message": self.message,
         }
 
@@ -66,6 +76,8 @@ class Outcome:
     """Everything that a comparison or a check found out."""
 
     compared: int = 0
+    # Leaves that were searched for NaNs.
+    inspected: int = 0
     findings: list[Finding] = field(default_factory=list)
     total_findings: int = 0
     warnings: list[str] = field(default_factory=list)
@@ -73,6 +85,7 @@ class Outcome:
     unjudged: list[str] = field(default_factory=list)
     # Where the two sides stopped being identical, if they did without a finding.
     inexact: str | None = None
+    largest_error: float = 0.0
     scope: str = ""
     notes: list[str] = field(default_factory=list)
     # Data for the HTML page.

@@ -67,7 +67,11 @@ def sketch(dense: Dense, layout: Layout | None) -> np.ndarray:
     total = np.zeros((WIDTH + 1, WIDTH))
     for index, offset in parts:
         lengths = [len(positions) for positions in index]
-        part = dense if offset is None else dense.like(dense.raw[offset : offset + math.prod(lengths)].reshape(lengths))
+        part = (
+            dense
+            if offset is None
+            else dense.like(dense.raw[offset : offset + math.prod(lengths)].reshape(lengths))
+        )
         total += sketch_part(part, index, shape)
     return total
 

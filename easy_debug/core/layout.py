@@ -106,7 +106,9 @@ def flat_boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[ra
             start = row * inner + end
 
 
-def placed_parts(layout: Layout | None, shape: Sequence[int]) -> tuple[tuple[int, ...], list[tuple[Index, int | None]]]:
+def placed_parts(
+    layout: Layout | None, shape: Sequence[int]
+) -> tuple[tuple[int, ...], list[tuple[Index, int | None]]]:
     """Return the whole's shape, and each part's index with, in a flat shard, its offset in the shard."""
     kind = layout["kind"] if layout else None
     if layout and kind == "dtensor" and layout["coordinate"] is not None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from easy_debug.core import fingerprint
 from easy_debug.core.dense import Dense
 from easy_debug.core.digest import digest, digest_bytes
-from easy_debug.core.stats import statistics
+from easy_debug.core.stats import nonfinite, statistics
 from easy_debug.core.text import tensor_type
 
 Entry = dict[str, Any]
 _LONGEST_INLINE = 256
+NONFINITE_WORDS = {"nan": {"nan": 1}, "inf": {"inf": 1}, "-inf": {"inf": 1, "neg_inf": 1}}
 _PARSERS: dict[str, Any] = {
     "int": lambda text: int(text, 0),
     "float": float,
@@ -50,7 +52,9 @@ def describe_leaf(path: str, leaf: Any, level: str = "tensor") -> Entry:
     entry["stats"] = statistics(leaf)
     if level == "fingerprint" and leaf.raw.dtype.kind in "biufc":
         entry["digest"] = fingerprint.exact_digest(leaf)
-        entry["sketch"] = fingerprint.encode_sketch(fingerprint.sketch(leaf, leaf.layout), entry["stats"].get("norm"))
+        entry["sketch"] = fingerprint.encode_sketch(
+            fingerprint.sketch(leaf, leaf.layout), entry["stats"].get("norm")
+        )
     else:
         entry["digest"] = digest(leaf)
     return entry
@@ -73,3 +77,22 @@ def is_exact(entry: Entry) -> bool:
 
 def entry_type(entry: Entry) -> str:
     return tensor_type(entry["dtype"], entry["shape"]) if "shape" in entry else entry["dtype"]
+
+
+def leaf_stats(entry: Entry) -> dict[str, Any]:
+    return NONFINITE_WORDS.get(entry.get("value", ""), {}) if entry["dtype"] == "float" else entry.get("stats", {})
+
+
+def is_mask(entry: Entry) -> bool:
+    """Infinities among one constant, as an attention mask has."""
+    stats = leaf_stats(entry)
+    constant = stats.get("min", 0) == stats.get("max", 1) or stats.get("norm") == 0
+    return not stats.get("nan") and constant and nonfinite(stats) < math.prod(entry.get("shape", ()))
+
+
+def is_harmful(entry: Entry) -> bool:
+    """Minus infinity among finite values is a masked score or the log of a zero, until it turns into worse."""
+    stats = leaf_stats(entry)
+    if not nonfinite(stats) or is_mask(entry):
+        return False
+    return nonfinite(stats) > stats.get("neg_inf", 0) or nonfinite(stats) == math.prod(entry.get("shape", ()))

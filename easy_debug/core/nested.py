@@ -73,7 +73,8 @@ def _object_fields(value: Any) -> tuple[str, dict[Any, Any]]:
     if dataclasses.is_dataclass(value):
         return _qualified(type(value)), {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
     try:
-        maker, args, state, items, entries = (*value.__reduce_ex__(2), None, None, None)[:5]
+        reduced: Any = (*value.__reduce_ex__(2), None, None, None)
+        maker, args, state, items, entries = reduced[:5]
         if getattr(maker, "__name__", "") == "__newobj__":
             maker, args = args[0], args[1:]
         stand_in = StandIn(_qualified(maker) if isinstance(maker, type) else _qualified(type(value)), tuple(args))
@@ -113,9 +114,9 @@ def _as_leaf(value: Any) -> Any:
     if type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "layout", "qscheme", "device"):
         return str(value)
     if not isinstance(value, enum.Enum):
-        for kind in SCALARS:
-            if isinstance(value, kind):
-                return "".join([value, ""]) if kind is str else kind(value)  # type: ignore[call-overload]
+        kind: Any = next((kind for kind in SCALARS if isinstance(value, kind)), None)
+        if kind is not None:
+            return "".join([value, ""]) if kind is str else kind(value)
     return value
 
 

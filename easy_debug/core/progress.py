@@ -16,5 +16,5 @@ def progress(what: str, total: int, unit: str = "B") -> Iterator[Callable[[int],
         return
     from tqdm import tqdm
 
-    with tqdm(desc=what, total=total, unit=unit, unit_scale=unit == "B", delay=0.5, leave=False) as bar:
+    with tqdm(desc=what, total=total, unit=unit, unit_scale=total > 10_000, delay=0.5, leave=False) as bar:
         yield bar.update

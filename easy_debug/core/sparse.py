@@ -50,7 +50,9 @@ def _in_dtype(numbers: np.ndarray, dtype: str) -> Dense:
     return Dense(numbers.astype(np.float16) if dtype == "float16" else numbers, is_tensor=True)
 
 
-def from_compressed(pointers: np.ndarray, plain: np.ndarray, values: Dense, shape: Sequence[int], layout: str) -> Any:
+def from_compressed(
+    pointers: np.ndarray, plain: np.ndarray, values: Dense, shape: Sequence[int], layout: str
+) -> Any:
     """Take the CSR, CSC, BSR and BSC layouts, with batch dims or without."""
     batch = pointers.shape[:-1]
     batches, stored = math.prod(batch), plain.shape[-1]

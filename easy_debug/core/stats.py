@@ -16,7 +16,8 @@ def statistics(dense: Dense) -> dict[str, Any]:
     """Return min, max, mean and norm, and the counts `nan`, `inf` and `neg_inf` where not 0."""
     if dense.raw.dtype.kind not in "biufc":
         return {}
-    low = high = None
+    low: Any = None
+    high: Any = None
     total = length = 0.0
     finite = nan = inf = neg_inf = 0
     for raw in dense.raw_chunks():
@@ -46,7 +47,7 @@ def statistics(dense: Dense) -> dict[str, Any]:
         length = math.hypot(length, norm(values))
     stats: dict[str, Any] = {}
     if finite:
-        stats = {"min": low + 0, "max": high + 0, "mean": _finite(total / finite), "norm": _finite(length)}  # type: ignore[operator]
+        stats = {"min": low + 0, "max": high + 0, "mean": _finite(total / finite), "norm": _finite(length)}
     if nan or inf:
         stats.update(nan=nan, inf=inf, neg_inf=neg_inf)
     return stats

@@ -80,12 +80,18 @@ def _complaint(name: str | None, described: Described) -> str | None:
     wrong = [(path, odd) for path, (odd, _) in results.items() if odd]
     if not wrong:
         if len(described) > 1 and not any(compared for _, compared in results.values()):
-            warn(f"assert_in_sync compared nothing: every part of {name or 'the value'} is a shard with no replica")
+            warn(
+                f"assert_in_sync compared nothing: every part of {name or 'the value'} is a shard with no replica"
+            )
         return None
     path, odd = wrong[0]
     rest = sorted(set(described) - set(odd))
     verb = "differs" if len(odd) == 1 else "differ"
-    who = f"{name_ranks(odd)} {verb} from {name_ranks(rest)}" if rest else f"{name_ranks(odd)} differ, with no majority"
+    who = (
+        f"{name_ranks(odd)} {verb} from {name_ranks(rest)}"
+        if rest
+        else f"{name_ranks(odd)} differ, with no majority"
+    )
     more = f" ({count(len(wrong) - 1, 'more value')} too)" if len(wrong) > 1 else ""
     return escape(f"{' > '.join(filter(None, (name, path))) or 'the value'} is out of sync: {who}{more}")
 

@@ -41,7 +41,9 @@ def rank_log(msg: object, *args: Any, level: int = logging.INFO, dst: Any = 0) -
             _logger.log(level, msg, *args, stacklevel=2)
         elif level >= logging.INFO:
             # With no handler, logging would drop the line that the user asked for.
-            _RankHandler().handle(_logger.makeRecord(_logger.name, level, *_logger.findCaller(stacklevel=2)[:2], msg, args, None))
+            _RankHandler().handle(
+                _logger.makeRecord(_logger.name, level, *_logger.findCaller(stacklevel=2)[:2], msg, args, None)
+            )
 
 
 class _RankHandler(logging.StreamHandler):

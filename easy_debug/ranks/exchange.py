@@ -23,7 +23,9 @@ def _patience(group: Any) -> float:
         return seconds
     with contextlib.suppress(Exception):
         # A little less than the group's own, so that our error, which names the rank, comes first.
-        return min(_DEFAULT_WAIT, 0.8 * group._get_backend(group._device_types[0]).options._timeout.total_seconds())
+        return min(
+            _DEFAULT_WAIT, 0.8 * group._get_backend(group._device_types[0]).options._timeout.total_seconds()
+        )
     return _DEFAULT_WAIT
 
 

@@ -52,6 +52,34 @@ def group_ranks(group: Any) -> list[int]:
     return torch.distributed.get_process_group_ranks(group)
 
 
+def is_ddp(module: torch.nn.Module) -> bool:
+    return isinstance(module, DistributedDataParallel)
+
+
+def ddp_layouts(ddp: Any) -> Iterator[tuple[int, Layout]]:
+    """Yield the layout of each parameter and buffer under DDP, by its id."""
+    replicated, local = replicated_in(group_ranks(ddp.process_group)), {"kind": "local"}
+    for name, parameter in ddp.module.named_parameters():
+        yield id(parameter), local if name in ddp.parameters_to_ignore else replicated
+    for name, buffer in ddp.module.named_buffers():
+        yield (
+            id(buffer),
+            replicated if ddp.will_sync_module_buffers() and name not in ddp.parameters_to_ignore else local,
+        )
+
+
+def parameter_ids(model: torch.nn.Module) -> set[int]:
+    """Return the parameters that an optimizer may hold, also while FSDP2 has put whole ones in their place."""
+    states = [module._get_fsdp_state() for module in model.modules() if hasattr(type(module), "_get_fsdp_state")]
+    sharded = [p.sharded_param for state in states for group in _fsdp2_groups(state) for p in group.fsdp_params]
+    return set(map(id, [*model.parameters(), *sharded]))
+
+
+def _fsdp2_groups(state: Any) -> list[Any]:
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
+
+
 def running_ddp() -> Any:
     return DistributedDataParallel._active_ddp_module
 
@@ -63,10 +91,7 @@ def _is_fsdp1(module: torch.nn.Module) -> bool:
 def _fsdp2_mesh(module: torch.nn.Module) -> Any:
     if not hasattr(type(module), "_get_fsdp_state"):
         return None
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None)
-    group = state._fsdp_param_group if groups is None else next(iter(groups), None)
-    return group and group.mesh_info.mesh
+    return next((group.mesh_info.mesh for group in _fsdp2_groups(module._get_fsdp_state())), None)
 
 
 def data_ranks(model: torch.nn.Module) -> list[int] | None:
@@ -131,7 +156,9 @@ def buffers(model: torch.nn.Module) -> Iterator[State]:
     for name, chain in named_chains(model):
         core = chain[-1]
         # Batch-norm statistics are per rank by design.
-        own = isinstance(core, torch.nn.modules.batchnorm._NormBase) and not isinstance(core, torch.nn.SyncBatchNorm)
+        own = isinstance(core, torch.nn.modules.batchnorm._NormBase) and not isinstance(
+            core, torch.nn.SyncBatchNorm
+        )
         for key, buffer in core._buffers.items():
             if buffer is not None and id(buffer) not in seen and not torch.nn.parameter.is_lazy(buffer):
                 seen.add(id(buffer))
@@ -152,13 +179,31 @@ def is_recomputing() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def current_node_number() -> int:
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else node._sequence_nr()
+
+
+def next_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr()
+
+
+def _pipeline_frame(*functions: str) -> Any:
+    frame: Any = sys._getframe() if "torch.distributed.pipelining.stage" in sys.modules else None
+    while frame is not None and frame.f_code.co_name not in functions:
+        frame = frame.f_back
+    return frame
+
+
 def is_pipeline_warm_up() -> bool:
     """Whether this forward pass only serves a pipeline stage to learn its shapes."""
-    if "torch.distributed.pipelining.stage" not in sys.modules:
-        return False
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name in ("_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference"):
-            return True
-        frame = frame.f_back
-    return False
+    return (
+        _pipeline_frame("_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference")
+        is not None
+    )
+
+
+def pipeline_call() -> tuple[int, int] | None:
+    """Return the stage that makes this call, and the number of its micro-batch."""
+    frame = _pipeline_frame("forward_one_chunk")
+    return frame and (frame.f_locals["self"].stage_index, frame.f_locals["fwd_chunk_id"])

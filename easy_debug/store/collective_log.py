@@ -95,7 +95,13 @@ def as_lines(index: Index) -> Iterator[dict[str, Any]]:
     """Yield the logged calls as lines of records without leaves."""
     for line in read_log(index):
         if "op" in line:
-            yield line | {"seq": -1, "phase": "collective", "name": line["op"], "call": line["number"], "leaves": []}
+            yield line | {
+                "seq": -1,
+                "phase": "collective",
+                "name": line["op"],
+                "call": line["number"],
+                "leaves": [],
+            }
 
 
 def read_stacks(index: Index) -> str:

@@ -120,7 +120,9 @@ class Index:
         first = np.flatnonzero(np.concatenate([[True], (np.diff(records) != 1) | (np.diff(steps[records]) != 0)]))
         counts = np.diff(np.append(first, len(records)))
         begins, ends = records[first], records[first + counts - 1]
-        return np.stack([steps[begins], starts[begins] + self._scanned, stops[ends] + self._scanned, counts], axis=1)
+        return np.stack(
+            [steps[begins], starts[begins] + self._scanned, stops[ends] + self._scanned, counts], axis=1
+        )
 
     def _parse(self, data: bytes) -> dict[str, Any] | None:
         try:

@@ -66,9 +66,14 @@ def describe_run(run: Run, most: int | None = 25) -> str:
         lines.append(f"  values dropped to save disk: {count(without, 'record')}")
     if running := [rank for rank, index in run.newest().items() if not index.ended]:
         lines.append(f"  still running, or killed: {name_ranks(running)}")
-    lines += [f"  {message}" for message in [*run.unreadable.values(), *(m for i in run.indexes for m in i.damage)]]
+    lines += [
+        f"  {message}" for message in [*run.unreadable.values(), *(m for i in run.indexes for m in i.damage)]
+    ]
     shown = [(shorten(escape(name), 60), row) for name, row in list(rows.items())[:most]]
-    width, what = (max((len(text) for text in texts), default=0) for texts in ((n for n, _ in shown), (r.what for _, r in shown)))
+    width, what = (
+        max((len(text) for text in texts), default=0)
+        for texts in ((n for n, _ in shown), (r.what for _, r in shown))
+    )
     lines += [""] if shown else []
     for name, row in shown:
         lines.append(

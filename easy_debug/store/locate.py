@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from easy_debug.core.errors import EasyDebugError
 from easy_debug.core.text import some
 from easy_debug.store.files import not_found
+from easy_debug.store.formats.checkpoints import checkpoint_entry
 from easy_debug.store.index import parse_header
 from easy_debug.store.lines import INDEX_NAME
 from easy_debug.store.sources import Folder, Source, is_archive, is_remote, open_source
@@ -34,7 +36,9 @@ class Location:
         """Return the sizes of the run's files, by their names in the run."""
         if self.is_local:
             return Folder(self.path).files()
-        return {n[len(self.prefix) :]: size for n, size in self.source.files().items() if n.startswith(self.prefix)}
+        return {
+            n[len(self.prefix) :]: size for n, size in self.source.files().items() if n.startswith(self.prefix)
+        }
 
 
 def index_names(names: Iterable[str]) -> list[str]:
@@ -70,13 +74,28 @@ def _started(source: Source, index: str) -> float:
         return float("inf")
 
 
+def is_run(path: str) -> bool:
+    """Whether a path stands for a folder of dumps, and not for one value."""
+    if is_remote(path):
+        return not re.search(r"\.(pt|pth|bin|ckpt|pkl|pickle|np[yz]|safetensors|jsonl?|txt)$", path)
+    if os.path.isdir(path):
+        return checkpoint_entry(path) is None
+    try:  # Checkpoints are called model.pth.tar or model.zip too.
+        return is_archive(path) and any(map(INDEX_NAME.fullmatch, open_source(path).files()))
+    except EasyDebugError:
+        with open(path, "rb") as file:
+            return file.read(1) != b"\x80"
+
+
 def locate(path: str) -> Location | None:
     """Return the run at `path`, or the newest one below it; None for a folder with no index."""
     if not is_remote(path):
         if not os.path.exists(path):
             raise not_found(path)
         if not os.path.isdir(path) and not is_archive(path):
-            raise EasyDebugError(f"{path} is a file, not a run. Give the run's folder, or a tar or zip file of it.")
+            raise EasyDebugError(
+                f"{path} is a file, not a run. Give the run's folder, or a tar or zip file of it."
+            )
     source = open_source(path)
     if isinstance(source, Folder):
         runs = _local_runs(path)

@@ -43,7 +43,9 @@ class LooseIndex(Index):
         self._restart()
         self.end = self.last = {"seq": -1}
         self._files, self._allow_pickle = files, allow_pickle
-        self.spans = np.array([(step, n, n + 1, 1) for n, (step, _, _) in enumerate(files)], np.int64).reshape(-1, 4)
+        self.spans = np.array([(step, n, n + 1, 1) for n, (step, _, _) in enumerate(files)], np.int64).reshape(
+            -1, 4
+        )
 
     def scan(self) -> None:
         return
@@ -59,7 +61,9 @@ class LooseIndex(Index):
                 yield line | {"leaves": [], "gap": str(error)}
                 continue
             small = os.path.getsize(path) < 1 << 16 or len(leaves) > 8
-            values = {key: leaf if small else _LazyLeaf(path, key, self._allow_pickle) for key, leaf in leaves.items()}
+            values = {
+                key: leaf if small else _LazyLeaf(path, key, self._allow_pickle) for key, leaf in leaves.items()
+            }
             yield line | {"leaves": [describe_leaf(key, leaf) for key, leaf in leaves.items()], "values": values}
 
 

@@ -41,7 +41,9 @@ class _Wanted:
     @property
     def size(self) -> int:
         """A watcher's file grows, so only its least size is known."""
-        return self.file.size or max((e["offset"] + stored_size(e) for e in self.entries if "offset" in e), default=0)
+        return self.file.size or max(
+            (e["offset"] + stored_size(e) for e in self.entries if "offset" in e), default=0
+        )
 
 
 def _refuse_mismatch(runs: list[Run], run_id: str | None) -> None:
@@ -75,8 +77,12 @@ def _refuse_output(output: str, runs: list[Run]) -> None:
         raise EasyDebugError(f"{output} is not a folder on this machine. Give -o one that is.")
     target = os.path.realpath(output)
     for run in runs:
-        if os.path.isdir(run.path) and os.path.commonpath([target, os.path.realpath(run.path)]) == os.path.realpath(run.path):
-            raise EasyDebugError(f"{output} lies in the source {run.path}, which must stay as it is. Choose another -o.")
+        if os.path.isdir(run.path) and os.path.commonpath(
+            [target, os.path.realpath(run.path)]
+        ) == os.path.realpath(run.path):
+            raise EasyDebugError(
+                f"{output} lies in the source {run.path}, which must stay as it is. Choose another -o."
+            )
 
 
 @contextlib.contextmanager
@@ -102,7 +108,11 @@ class _Merger:
     def _folder(self, index: Index) -> str:
         """Return the index's folder within its run."""
         last = index.folder.rstrip("/").rpartition("/")[2]
-        return f"{last}/" if last == os.path.basename(os.path.dirname(index.path)) and last.startswith("rank_") else ""
+        return (
+            f"{last}/"
+            if last == os.path.basename(os.path.dirname(index.path)) and last.startswith("rank_")
+            else ""
+        )
 
     def _target(self, index: Index) -> str:
         return f"{self.output}/{self._folder(index)}{os.path.basename(index.path)}"
@@ -155,7 +165,9 @@ class _Merger:
             os.utime(file.fileno(), (wanted.written, wanted.written - 1))
         return len(data)
 
-    def _fetch(self, location: Location, batch: dict[str, tuple[_Wanted, str]], advance: Callable[[int], Any]) -> list[Any]:
+    def _fetch(
+        self, location: Location, batch: dict[str, tuple[_Wanted, str]], advance: Callable[[int], Any]
+    ) -> list[Any]:
         """Return the size of each file that arrived, and the error of each that did not."""
         results: dict[str, Any] = {name: wanted.file.fault("is missing") for name, (wanted, _) in batch.items()}
         for name, stream in location.source.stream(list(batch)):
@@ -261,7 +273,9 @@ def merge(
     earlier = [open_run(output)] if os.path.isdir(output) and local_index_names(output) else []
     _refuse_mismatch(runs + earlier, run_id)
     if earlier and run_id not in (None, earlier[0].id):
-        raise EasyDebugError(f"{output} already holds the run {earlier[0].id}. Pass that to --run-id, or another -o.")
+        raise EasyDebugError(
+            f"{output} already holds the run {earlier[0].id}. Pass that to --run-id, or another -o."
+        )
     if not any(selects(ranks, rank) for run in runs for rank in run.ranks):
         raise EasyDebugError(f"no source has a rank in {ranks and ranks.text}. Check --ranks.")
 
@@ -275,5 +289,7 @@ def merge(
             at_once = len(set(writers)) == len(writers) and any(map(is_remote, sources))
             list((hosts.map if at_once else map)(lambda run: merger.add(run, files, workers), runs))
     except OSError as error:
-        raise EasyDebugError(f"{error.filename or output}: {error.strerror}. Mend that, and merge again to resume.") from None
+        raise EasyDebugError(
+            f"{error.filename or output}: {error.strerror}. Mend that, and merge again to resume."
+        ) from None
     return merger.result

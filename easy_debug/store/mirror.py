@@ -56,7 +56,9 @@ class Mirror:
     def complain(self, cause: str) -> None:
         if not self._warned:
             self._warned = True
-            warn(f"the mirror {self.url} is behind ({cause}). The job goes on, and the run is whole in {self._folder}.")
+            warn(
+                f"the mirror {self.url} is behind ({cause}). The job goes on, and the run is whole in {self._folder}."
+            )
 
     def _run(self) -> None:
         pause = _PAUSE

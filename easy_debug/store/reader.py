@@ -286,4 +286,7 @@ class StepReader:
                 self.repeated.append(step)
             found = current
         for index, parts in found:
-            yield index, index.parse_records(b"".join(parts)) if type(parts) is list else list(index.read_spans(parts))
+            yield (
+                index,
+                index.parse_records(b"".join(parts)) if type(parts) is list else list(index.read_spans(parts)),
+            )

@@ -86,7 +86,11 @@ class Record:
         line = self.line
         if "gap" in line:
             return f"not recorded: {line['gap']}"
-        return f"not kept: {line['dropped']}" if "dropped" in line else f"recorded at level {line.get('level', 'stats')}"
+        return (
+            f"not kept: {line['dropped']}"
+            if "dropped" in line
+            else f"recorded at level {line.get('level', 'stats')}"
+        )
 
     def stored(self, entry: Entry) -> StoredLeaf:
         file = self.value_file(entry)
@@ -103,13 +107,21 @@ class Record:
                 value = file.load(self.leaves)
                 if file.name.endswith(".txt"):
                     return value
-                return files.load_file(file.path, allow_pickle) if os.path.isfile(file.path) else files.for_user(value)
+                return (
+                    files.load_file(file.path, allow_pickle)
+                    if os.path.isfile(file.path)
+                    else files.for_user(value)
+                )
             if not self.leaves:
                 raise NoValueError(self._why_no_value())
             values = {entry["path"]: files.for_user(self.stored(entry).load()) for entry in self.leaves}
         except NoValueError as error:
-            raise NoValueError(f"{place(self.phase, self.name)} at step {self.step} has no value: {error}") from None
-        return next(iter(values.values())) if len(values) == 1 and (self.phase != "dump" or "" in values) else values
+            raise NoValueError(
+                f"{place(self.phase, self.name)} at step {self.step} has no value: {error}"
+            ) from None
+        return (
+            next(iter(values.values())) if len(values) == 1 and (self.phase != "dump" or "" in values) else values
+        )
 
     def __repr__(self) -> str:
         what = entry_type(self.leaves[0]) if len(self.leaves) == 1 else f"{len(self.leaves)} leaves"

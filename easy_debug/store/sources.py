@@ -123,7 +123,9 @@ class Packed(Source):
         try:
             yield
         except _ARCHIVE_ERRORS as error:
-            raise EasyDebugError(f"{self.place}: truncated or damaged ({describe(error)}). Pack it again.") from None
+            raise EasyDebugError(
+                f"{self.place}: truncated or damaged ({describe(error)}). Pack it again."
+            ) from None
 
     def files(self) -> dict[str, int]:
         return {name: size for name, (size, _) in self._members.items()}
@@ -226,7 +228,7 @@ class Ssh(Source):
             # Tar and find give 1 or 2 for files that change under them, as those of a live job do.
             if cut or process.returncode not in (0, 1, 2):
                 stderr.seek(0)
-                cause = (stderr.read().decode(errors="replace").strip().splitlines() or [cut])[-1]
+                cause = (stderr.read().decode(errors="replace").strip().splitlines() or [cut or ""])[-1]
                 raise EasyDebugError(f"{self.place}: ssh failed ({cause}). Check that `ssh {self.host}` works.")
 
     def files(self) -> dict[str, int]:
@@ -246,7 +248,10 @@ class Ssh(Source):
     def stream(self, names: Sequence[str]) -> Iterator[tuple[str, IO[bytes]]]:
         wanted = set(names)
         listing = b"".join(os.fsencode(f"./{name}") + b"\0" for name in names)
-        with self._running("tar -cf - --null -T -", listing) as output, tarfile.open(fileobj=output, mode="r|") as tar:
+        with (
+            self._running("tar -cf - --null -T -", listing) as output,
+            tarfile.open(fileobj=output, mode="r|") as tar,
+        ):
             for info in tar:
                 name = info.name.removeprefix("./")
                 if info.isfile() and name in wanted:

@@ -49,7 +49,9 @@ class ValueFile:
     def fault(self, what: str) -> Exception:
         if self.excuse and what != "does not match its digest":
             return NoValueError(self.excuse)
-        return DamagedError(f"{self.path} is damaged: it {what}" if what != "is missing" else f"{self.path} {what}")
+        return DamagedError(
+            f"{self.path} is damaged: it {what}" if what != "is missing" else f"{self.path} {what}"
+        )
 
     def read(self, start: int = 0, stop: int | None = None) -> tuple[Any, int]:
         """Return a buffer that holds the range, and where the range starts in it."""

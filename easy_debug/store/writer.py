@@ -53,7 +53,12 @@ class Writer:
         self.mirrors: list[Mirror] = []
 
         name = lines.index_name(self.id)
-        first = {"format": lines.FORMAT, "version": lines.VERSION, "writer": self.id, "started": self._start_time()}
+        first = {
+            "format": lines.FORMAT,
+            "version": lines.VERSION,
+            "writer": self.id,
+            "started": self._start_time(),
+        }
         data = lines.encode_line(first | header)
         self.put(name, [data])
         self._index = os.open(os.path.join(folder, name), os.O_WRONLY | os.O_APPEND)
@@ -65,7 +70,10 @@ class Writer:
         latest = 0.0
         for name in os.listdir(self.folder):
             if name.startswith("index-") and name.endswith(".jsonl"):
-                with contextlib.suppress(OSError, ValueError, KeyError), open(f"{self.folder}/{name}", "rb") as file:
+                with (
+                    contextlib.suppress(OSError, ValueError, KeyError),
+                    open(f"{self.folder}/{name}", "rb") as file,
+                ):
                     latest = max(latest, lines.decode_line(file.readline())["started"])
         return max(time.time(), latest + 0.001)
 
@@ -135,7 +143,10 @@ class Writer:
             self._claim(step, name, len(data) + padding)
             if self._pack is None or self._pack[0] != name:
                 self._close_pack()
-                self._pack = (name, os.open(f"{self.folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
+                self._pack = (
+                    name,
+                    os.open(f"{self.folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666),
+                )
                 self._pack_size = os.fstat(self._pack[1]).st_size
             offset = self._pack_size
             try:
@@ -181,6 +192,10 @@ class Writer:
             raise
         self._index_size += len(data)
         self.ended = line.get("event") == "end"
+
+    @property
+    def lines_written(self) -> int:
+        return self._seq
 
     def end(self, **fields: Any) -> None:
         if not self.ended:

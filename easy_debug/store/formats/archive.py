@@ -39,7 +39,9 @@ class Archive:
             raise EasyDebugError(f"its member {name} is missing")
         if name not in self._located:
             info = self.members[name]
-            self._located[name] = self._stored(info) if info.compress_type == zipfile.ZIP_STORED else self._expand(info)
+            self._located[name] = (
+                self._stored(info) if info.compress_type == zipfile.ZIP_STORED else self._expand(info)
+            )
         return self._located[name]
 
     def read(self, name: str) -> bytes:

@@ -35,7 +35,9 @@ def read_npy(buffer: Any, start: int = 0, stop: int | None = None) -> Any:
     dtype = np.lib.format.descr_to_dtype(header["descr"])
     if dtype.hasobject:
         return read_pickle_or_legacy(cursor.read(), TorchBuilders())[0]
-    dense = array_in(buffer, cursor.position, dtype, header["shape"], order="F" if header["fortran_order"] else "C")
+    dense = array_in(
+        buffer, cursor.position, dtype, header["shape"], order="F" if header["fortran_order"] else "C"
+    )
     cursor.position += dense.raw.nbytes
     if cursor.position > cursor.stop:
         raise EasyDebugError("it is truncated: an array's header claims more data than its member holds")

@@ -67,7 +67,7 @@ def _from_buffer(data: Any, dtype: PickledDtype, shape: Any, order: str, axes: A
     return dense if axes is None else dense.like(dense.raw.transpose(axes))
 
 
-BUILDERS = {
+BUILDERS: dict[str, Any] = {
     "numpy.dtype": PickledDtype,
     "numpy._core._internal._convert_to_stringdtype_kwargs": lambda *_: PickledDtype("O"),
     "numpy._core.multiarray._reconstruct": lambda *_: Dense(np.empty(0)),

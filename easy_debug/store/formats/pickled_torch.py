@@ -90,7 +90,9 @@ class TorchBuilders:
         utils = {
             "tensor": _strided,
             "tensor_v2": lambda s, o, n, t, _grad, _hooks, bits=None: _resolved(_strided(s, o, n, t), bits),
-            "tensor_v3": lambda s, o, n, t, _g, _h, dtype, bits=None: _resolved(_strided(s, o, n, t, _short(dtype)), bits),
+            "tensor_v3": lambda s, o, n, t, _g, _h, dtype, bits=None: _resolved(
+                _strided(s, o, n, t, _short(dtype)), bits
+            ),
             "parameter": lambda data, *_: data,
             "parameter_with_state": lambda data, *_: data,
             "device_tensor_from_cpu_tensor": lambda data, *_: data,
@@ -130,7 +132,7 @@ class TorchBuilders:
         if bits := {"quint4x2": 4, "quint2x4": 2}.get(storage.dtype):
             codes = (storage.raw[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
             storage = Dense(codes.ravel(), storage.dtype)
-        parameters = [part.values() if isinstance(part, Dense) else part for part in scheme[1:]]
+        parameters: list[Any] = [part.values() if isinstance(part, Dense) else part for part in scheme[1:]]
         return sparse.dequantized(_strided(storage, offset, shape, strides), *parameters)
 
     def _nested(self, flat: Dense, shapes: Dense, strides: Dense, offsets: Dense) -> list[Dense]:

@@ -9,7 +9,7 @@ import decimal
 import pickle
 import struct
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from easy_debug.core.dense import Dense
 from easy_debug.core.errors import EasyDebugError
@@ -94,7 +94,7 @@ _NEW = ("copyreg.__newobj__", "copyreg._reconstructor")
 class _Reader(pickle._Unpickler):
     """Python's own unpickler, with each opcode that would call or change an object replaced."""
 
-    dispatch: Any = dict(pickle._Unpickler.dispatch)
+    dispatch: ClassVar[Any] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
     read: Callable[[int], bytes]
     pop_mark: Callable[[], list[Any]]
@@ -237,6 +237,8 @@ class _Strict:
         return self.read((cursor.stop if end < 0 else end) + 1 - cursor.position)
 
 
-def read_pickle(cursor: Cursor, builders: Mapping[str, Builder] | None = None, persistent: Builder | None = None) -> Any:
+def read_pickle(
+    cursor: Cursor, builders: Mapping[str, Builder] | None = None, persistent: Builder | None = None
+) -> Any:
     """Read one pickle, and leave the cursor behind it."""
     return _Reader(cursor, builders or {}, persistent).load()

@@ -57,7 +57,9 @@ def _tensors_of(value: Any, prefix: str, seen: set[int]) -> Any:
 def read_pickle_or_legacy(buffer: Any, builders: TorchBuilders) -> tuple[Any, bool]:
     """Return the value, and whether the file is a legacy torch file."""
     cursor = Cursor(buffer)
-    table = builders.table() | {"torch.storage._load_from_bytes": lambda data: read_pickle_or_legacy(data, builders)[0]}
+    table = builders.table() | {
+        "torch.storage._load_from_bytes": lambda data: read_pickle_or_legacy(data, builders)[0]
+    }
     value = read_pickle(cursor, table)
     if type(value) is int and value == _LEGACY_MAGIC:
         return _read_legacy(cursor, builders), True
@@ -74,7 +76,9 @@ def _read_legacy(cursor: Cursor, builders: TorchBuilders) -> Any:
     # The storages follow the pickle, which alone says how wide their elements are. So read it twice.
     start = cursor.position
     kinds: dict[str, str] = {}
-    read_pickle(cursor, persistent=lambda key: key[0] == "storage" and kinds.setdefault(key[2], storage_dtype(key[1])))
+    read_pickle(
+        cursor, persistent=lambda key: key[0] == "storage" and kinds.setdefault(key[2], storage_dtype(key[1]))
+    )
     places = {}
     for name in read_pickle(cursor):
         header = cursor.read(8)

@@ -12,7 +12,9 @@ import numpy as np
 from easy_debug.core.dense import Dense
 from easy_debug.store.formats.pickled_torch import STORAGE_TYPES
 
-_STORAGES = {dtype: f"ctorch\n{name}Storage\n".encode() for name, dtype in STORAGE_TYPES.items() if name != "Untyped"}
+_STORAGES = {
+    dtype: f"ctorch\n{name}Storage\n".encode() for name, dtype in STORAGE_TYPES.items() if name != "Untyped"
+}
 _UNTYPED = b"ctorch.storage\nUntypedStorage\n"
 _NO_HOOKS = b"\x89ccollections\nOrderedDict\n)R"
 _ALIGNMENT = 64

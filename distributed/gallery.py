@@ -1,0 +1,186 @@
+"""Runs the gallery of faults and of correct jobs.
+
+python distributed/gallery.py                      list them
+python distributed/gallery.py bias-added-twice     run one, and show the report
+python distributed/gallery.py score                run all: faults located, and false alarms
+"""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from faults import FAULTS
+from jobs import CORRECT, Job
+
+import easy_debug as ed
+
+PRECISIONS, OPTIMIZERS = ("float32", "bfloat16", "autocast"), ("SGD", "AdamW")
+
+
+class Case(NamedTuple):
+    """`role` is "correct", "faulty", or "baseline" for the job that the named one must equal."""
+
+    name: str
+    role: str
+    precision: str
+    optimizer: str
+
+    @property
+    def job(self) -> Any:
+        job = CORRECT.get(self.name) or FAULTS[self.name].job
+        return job.single if self.role == "baseline" else job
+
+    @property
+    def folder(self) -> str:
+        stem = self.job.__qualname__ if self.role == "baseline" else f"{self.name}-{self.role}"
+        return f"{stem}-{self.precision}-{self.optimizer}"
+
+    @property
+    def baselines(self) -> list[Case]:
+        """The single process in the same precision, and for a correct run that in float32 too."""
+        precisions = {self.precision, "float32" if self.role == "correct" else self.precision}
+        return [self._replace(role="baseline", precision=p) for p in sorted(precisions) if self.job.single]
+
+
+def train(root: str, cases: list[Case]) -> None:
+    """Run cases one after another in this process. With a root, each records into a folder of its own."""
+    torch.set_num_threads(1)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        dist.init_process_group("gloo")
+    for case in cases:
+        os.environ.update(EASY_DUMP_ROOT=root, EASY_DUMP_PATH=case.folder)
+        ed.reset_run_id()
+        ed.set_step(0)
+        job: Job = case.job(case.precision, case.optimizer, case.role == "faulty")
+        job.run()
+        # A digest of the trained weights, to show that recording changed nothing.
+        weights = [
+            getattr(p.data, "_local_tensor", p.data).float().numpy().tobytes() for p in job.model.parameters()
+        ]
+        with open(f"{root}/{case.folder}.rank{job.rank}.weights", "w") as file:
+            file.write(hashlib.sha256(b"".join(weights)).hexdigest())
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def record(root: str, cases: Iterable[Case], level: str | None = "tensor") -> None:
+    """Launch the cases and their baselines, one torchrun for each world size. With no level, record nothing."""
+    unique = {its.folder: its for case in cases for its in (case, *case.baselines)}.values()
+    os.makedirs(root, exist_ok=True)
+    environment = os.environ | {
+        "ENABLE_EASY_DUMP": str(int(bool(level))),
+        "EASY_DUMP_LEVEL": level or "",
+        "OMP_NUM_THREADS": "1",
+    }
+    for world in sorted({case.job.world for case in unique}):
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={world}"] * (world > 1)
+        plan = json.dumps([case for case in unique if case.job.world == world])
+        command = [sys.executable, *launcher, __file__, "train", "--folder", root, "--plan", plan]
+        subprocess.run(command, env=environment, check=True, timeout=1500)
+
+
+def reports(root: str, case: Case) -> list[Any]:
+    """Return the report of `check`, and that against each baseline."""
+    run = f"{root}/{case.folder}"
+    return [ed.check(run), *(ed.compare_runs(run, f"{root}/{baseline.folder}") for baseline in case.baselines)]
+
+
+def diagnosis(root: str, case: Case) -> Any:
+    run = f"{root}/{case.folder}"
+    return ed.check(run) if FAULTS[case.name].alone else ed.compare_runs(run, f"{root}/{case.baselines[0].folder}")
+
+
+def is_located(name: str, report: Any) -> bool:
+    fault, first = FAULTS[name], report.first
+    if fault.phase == "warning":
+        return any(fault.name in warning for warning in report.warnings)
+    return first is not None and (first.phase, first.name, first.step) == (fault.phase, fault.name, fault.step)
+
+
+def is_quiet(report: Any) -> bool:
+    return report.ok and not any("same generator state" in warning for warning in report.warnings)
+
+
+def fault_cases(role: str) -> list[Case]:
+    return [Case(name, role, fault.precision, "AdamW") for name, fault in FAULTS.items()]
+
+
+def correct_cases() -> list[Case]:
+    return [Case(name, "correct", *rest) for name, *rest in itertools.product(CORRECT, PRECISIONS, OPTIMIZERS)]
+
+
+def score(root: str, level: str) -> int:
+    faulty, correct = fault_cases("faulty"), fault_cases("correct") + correct_cases()
+    record(root, faulty + correct, level)
+    located = 0
+    for case in faulty:
+        report = diagnosis(root, case)
+        located += is_located(case.name, report)
+        said = report.first.headline if report.first else "; ".join(report.warnings)[:100]
+        print(f"{'located' if is_located(case.name, report) else 'MISSED':8} {case.name:20} {said}")
+    alarms = [(case, report) for case in correct for report in reports(root, case) if not is_quiet(report)]
+    for case, report in alarms:
+        print(f"\nfalse alarm on {case.folder}:\n{report}")
+    print(
+        f"\nlevel {level}: {located} of {len(faulty)} faults located; {len(alarms)} false alarms on {len(correct)} correct runs"
+    )
+    return int(located < len(faulty) or bool(alarms))
+
+
+def show(root: str, arguments: argparse.Namespace) -> int:
+    name = arguments.name
+    role = "faulty" if name in FAULTS and not arguments.twin else "correct"
+    case = Case(
+        name,
+        role,
+        arguments.precision or (FAULTS[name].precision if name in FAULTS else "float32"),
+        arguments.optimizer,
+    )
+    record(root, [case], arguments.level)
+    print(f"\n{name}: {case.job.__doc__ or 'a correct run'}")
+    commands = [
+        f"check {root}/{case.folder}",
+        *(f"compare {root}/{case.folder} {root}/{b.folder}" for b in case.baselines),
+    ]
+    for command, report in zip(commands, reports(root, case)):
+        print(f"\n$ easy-debug {command}\n{report}")
+    return 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("name", nargs="?", choices=[*FAULTS, *CORRECT, "score", "train"], metavar="NAME")
+    parser.add_argument("--twin", action="store_true", help="run a fault's job without the fault")
+    parser.add_argument("--level", default="tensor", choices=("tensor", "fingerprint"))
+    parser.add_argument("--precision", choices=PRECISIONS)
+    parser.add_argument("--optimizer", default="AdamW", choices=OPTIMIZERS)
+    parser.add_argument("--folder", help="keep the runs here; by default logs/gallery, and nowhere for the score")
+    parser.add_argument("--plan", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.name is None:
+        print("\n".join(f"{name:20} {fault.job.__doc__}" for name, fault in FAULTS.items()))
+        print(f"\ncorrect: {', '.join(CORRECT)}")
+    elif arguments.name == "train":
+        train(arguments.folder, [Case(*case) for case in json.loads(arguments.plan)])
+    elif arguments.name == "score":
+        with tempfile.TemporaryDirectory() as scratch:
+            return score(arguments.folder or scratch, arguments.level)
+    else:
+        return show(arguments.folder or "logs/gallery", arguments)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

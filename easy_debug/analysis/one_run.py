@@ -1,0 +1,117 @@
+"""All that one run can show. `check` asks every detector, and `compare --across-ranks` the first."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+from easy_debug.analysis import charts, hangs, health
+from easy_debug.analysis.execute import mapper
+from easy_debug.analysis.nonfinite import Nonfinite
+from easy_debug.analysis.options import Options
+from easy_debug.analysis.recompute import Recompute
+from easy_debug.analysis.reductions import Reductions
+from easy_debug.analysis.replicas import Replicas
+from easy_debug.analysis.sameness import Sameness
+from easy_debug.core.finding import Finding, Outcome
+from easy_debug.core.progress import progress
+from easy_debug.core.selection import name_numbers, name_ranks, selects
+from easy_debug.core.text import count
+from easy_debug.store.reader import Run, StepReader
+from easy_debug.store.sources import is_remote
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Parsing makes millions of containers and no cycles, and the collector would double its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _nan_before_its_effects(found: list[tuple[tuple[Any, ...], Finding]]) -> None:
+    """Replicas that come apart in the step of a NaN's birth usually do so through it."""
+    origin = next((finding for _, finding in found if finding.kind == "nonfinite"), None)
+    for at, (order, finding) in enumerate(found if origin else ()):
+        if finding is origin:
+            earlier = [
+                o
+                for o, f in found
+                if f.step == origin.step and (f.phase in ("param", "buffer") or f.kind == "duplicate")
+            ]
+            dumps = [
+                o
+                for o, f in found
+                if f.step == origin.step
+                and f.phase == "dump"
+                and f.rel_error is not None
+                and f.rel_error < float("inf")
+            ]
+            before = (
+                dumps[:1] if origin.phase == "dump" else earlier if origin.phase not in ("param", "buffer") else []
+            )
+            found[at] = ((*max(before), 1) if before else (order[0], -2), finding)
+
+
+def examine(run: Run, options: Options, everything: bool) -> Outcome:
+    outcome = Outcome()
+    steps = [step for step in run.steps if selects(options.steps, step)]
+    chart = charts.Charts(steps, max(run.world_size, run.ranks[-1] + 1))
+    reader, files = (
+        StepReader(run, steps, options.ranks, options.attempt),
+        health.Files(run, every_byte=everything),
+    )
+    replicas = Replicas(run, options, outcome, chart)
+    detectors: list[Any] = [replicas, Sameness(outcome)]
+    if everything:
+        detectors += [Recompute(outcome), Nonfinite(run, outcome, options.attempt), Reductions(outcome)]
+    with mapper(options, is_remote(run.path)) as run_tasks, _without_collector():
+        with progress("checking", len(steps), " steps") as advance:
+            for step in steps:
+                for index, lines in reader.read(step):
+                    files.take(index, lines)
+                    for detector in detectors:
+                        detector.take(index, lines)
+                files.settle(outcome, run_tasks)
+                for detector in detectors:
+                    detector.end_step(step)
+                advance(1)
+        found = [item for detector in detectors for item in detector.finish()]
+    _nan_before_its_effects(found)
+    if everything:
+        found += hangs.examine(run, options, outcome)
+    for _, finding in sorted(found, key=lambda item: item[0]):
+        outcome.add(finding)
+        chart.mark(finding.step, finding.ranks, charts.WRONG)
+        if finding.kind != "replica":
+            chart.name(finding.name, wrong=True)
+
+    outcome.notes += health.describe_choice(run)
+    health.report_index_damage(run, outcome)
+    for line in health.describe_attempts(run, reader.repeated):
+        outcome.warn(line)
+    absent = [rank for rank in run.absent_ranks if selects(options.ranks, rank)]
+    if lost := sorted(health.expected_ranks(run, options.ranks).intersection(absent)):
+        outcome.cannot_judge(
+            f"{name_ranks(lost)} of {run.world_size} {'is' if len(lost) == 1 else 'are'} absent. Merge in the folders of all hosts."
+        )
+    elif absent:
+        outcome.warn(f"{name_ranks(absent)} of {run.world_size}: absent, as the run's own filter asked")
+    for line in health.unclean_ends(run, options.ranks):
+        (outcome.cannot_judge if everything else outcome.warn)(line)
+    if everything and not outcome.compared:
+        # One process has no replicas, but its values were verified and searched for NaNs.
+        outcome.compared = outcome.inspected
+    elif not outcome.compared and run.world_size == 1:
+        outcome.notes.append("this run has one rank only")
+    outcome.charts |= chart.data()
+    outcome.scope = f"on {count(len(replicas.ranks), 'rank')}" + (
+        f", {name_numbers('step', steps)}" if steps else ""
+    )
+    return outcome

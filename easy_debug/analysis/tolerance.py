@@ -1,0 +1,281 @@
+"""Tells a bug from rounding: a cause is a place where the error out is far above the error in."""
+
+from __future__ import annotations
+
+import math
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from easy_debug.analysis.assembly import Assembly, Whole
+from easy_debug.analysis.estimate import PRECISION
+from easy_debug.analysis.options import Options
+from easy_debug.analysis.pairs import Pair
+from easy_debug.analysis.tasks import Result, Task, run_task
+from easy_debug.core import dtypes
+from easy_debug.core.dense import blocks, norm
+from easy_debug.core.difference import Difference
+
+# Correct outputs were measured to jump by up to 2x over all errors before them, and faulty ones by 4.4x or more.
+JUMP = 3.0
+# The loss and the backward pass subtract nearly equal numbers, which magnifies the forward error.
+GRADIENT_JUMP = 8.0
+# The largest error of a single element may be this many tolerances of the largest element.
+PEAK = 8.0
+# Past this incoming error, a fault would pass as its consequence.
+DRIFT, DRIFT_IN_FLOORS = 0.1, 1000
+_FLOAT32 = dtypes.noise("float32")
+_GRADIENT = re.compile("grad", re.IGNORECASE)
+_WEIGHT = re.compile(r"(weight|bias)(_\w+)?$")
+
+
+@dataclass(slots=True)
+class Ruling:
+    wrong: bool = False
+    # The relative error as it was judged, and the most that would have passed.
+    error: float = 0.0
+    limit: float = 0.0
+    # The rule that was broken: "exact", "bounds", "nonfinite", "error" or "element".
+    rule: str = "error"
+    drifted: bool = False
+
+
+def _dtype_noise(whole: Assembly, found: Difference, in_a_run: bool) -> float:
+    dtype = whole.entry["dtype"]
+    if dtype not in ("float", "complex"):
+        return dtypes.noise(dtype)
+    # A Python float is usually a float32 that went through item().
+    with np.errstate(all="ignore"):
+        narrow = all(isinstance(x, float) and float(np.float32(x)) == x for x in found.pair or ())
+    return _FLOAT32 if in_a_run or narrow else 1e-7
+
+
+def _module(pair: Pair) -> tuple[str, str]:
+    return pair.phase, pair.path.rpartition(".")[0]
+
+
+class Judge:
+    """Is shown the pairs of each step in the order of execution."""
+
+    def __init__(self, options: Options):
+        self.options = options
+        self.drifted_at: int | None = None
+        self.drifted = False
+        # Whether the two sides compute in different ways, so that anything may hold rounding.
+        self.unlike = False
+        self._coarsest = 0.0
+        self._inexact = False
+        # The largest errors so far: in this step's passes, and in all dumps.
+        self._forward = self._backward = self._gradients = self._peak = self._weights = self._dumps = 0.0
+        self._earlier_forward = 0.0
+        self._kinks = False
+        self._optimizer = ""
+        self._gradient_errors: dict[str, float] = {}
+        self._module_errors: dict[str, float] = {}
+        self._previous: dict[Any, tuple[Difference, Assembly]] = {}
+        self._siblings: dict[tuple[str, str], tuple[int, float]] = {}
+        self._typical: dict[str, float] = {}
+
+    def start_step(self, pairs: Sequence[Pair]) -> None:
+        self._earlier_forward = max(self._earlier_forward, self._forward)
+        self._forward = self._backward = self._gradients = self._peak = self._weights = 0.0
+        self._siblings, self._module_errors = {}, {}
+        sizes: dict[str, list[float]] = {}
+        for pair in pairs:
+            found = [result.difference for result in pair.results if result.difference]
+            if pair.phase in ("param", "grad", "dump", "") and (size := sum(d.size for d in found)):
+                rms = math.hypot(*(d.norm for d in found)) / math.sqrt(size)
+                if len(pair.tasks[0].fits[0][1].shape) > 1:
+                    self._siblings[_module(pair)] = max(self._siblings.get(_module(pair), (0, 0.0)), (size, rms))
+                    sizes.setdefault(pair.phase, []).append(rms)
+            if pair.record and pair.phase in ("input", "output"):
+                has_zeros = any(
+                    e.get("stats", {}).get("min") == 0 and dtypes.noise(e["dtype"]) for e in pair.record.leaves
+                )
+                self._kinks |= has_zeros or bool(re.search("ReLU|MaxPool", pair.record.line.get("type", "")))
+        self._typical = {phase: statistics.median(values) for phase, values in sizes.items()}
+
+    def rule(self, pair: Pair, task: Task, result: Result, noise: float | None = None) -> Ruling:
+        """`noise` is the relative error of a third, correct run."""
+        found, (source, baseline) = result.difference, task.fits[result.fit]
+        assert found is not None
+        own = max(_dtype_noise(side, found, pair.step is not None) for side in (source, baseline))
+        if pair.phase == "optimizer" and pair.record:
+            self._optimizer = pair.record.line.get("type", "")
+        slot = (pair.key, pair.leaf, tuple(source.ranks[:1]))
+        previous = self._previous.get(slot)
+        if pair.phase in ("param", "buffer", "dump"):
+            self._previous[slot] = (found, baseline)
+        if not found.unequal:
+            return Ruling(limit=JUMP * max(own, self._coarsest))
+        if fixed := self._by_flags(pair, found):
+            return fixed
+        if pair.phase not in ("param", "buffer"):
+            own = max(own, pair.arithmetic)
+        own = max(own, PRECISION * (found.basis != "values"))
+        ruling = self._by_context(pair, (source, baseline), result, own, previous)
+        if noise and found.norm:
+            measured = max(JUMP * noise, min(own, _FLOAT32))
+            # A few elements say little about their own noise.
+            if found.size >= 32 or ruling.wrong:
+                ruling = Ruling(found.error > measured, found.error, measured)
+        if not ruling.wrong:
+            self._take_in(pair, found, ruling, own)
+        return ruling
+
+    def _by_flags(self, pair: Pair, found: Difference) -> Ruling | None:
+        if found.nonfinite:
+            return Ruling(True, found.error, rule="nonfinite")
+        if found.discrete:
+            return Ruling(found.basis == "values" or found.outside > 0, found.error, rule="exact")
+        if self.options.exact:
+            return Ruling(found.basis == "values" or found.distance > 0, found.error, rule="exact")
+        if (limit := self.options.tolerance(pair.key.name, pair.leaf)) is not None:
+            return Ruling(found.error > limit, found.error, limit)
+        if self.options.bounds:
+            return Ruling(found.outside > 0, found.error, rule="bounds")
+        return Ruling(found.error > 1e-6, found.error, 1e-6) if pair.phase == "optimizer" else None
+
+    def _is_gradient(self, pair: Pair) -> bool:
+        return pair.phase == "grad" or (pair.phase in ("dump", "") and bool(_GRADIENT.search(pair.path)))
+
+    def _neighbours(self, pair: Pair, found: Difference, dims: int) -> float:
+        """Return the norm that the leaf would have at the scale of those around it."""
+        sibling = self._siblings.get(_module(pair), (0, 0.0))[1] if dims < 2 else 0.0
+        typical = self._typical.get(pair.phase, 0.0)
+        if pair.phase == "param":
+            return max(sibling, 0.5 * typical) * math.sqrt(found.size)
+        if pair.phase == "grad":
+            return max(sibling, 0.1 * typical) * math.sqrt(found.size)
+        # Here nothing but its name says that a leaf is a bias whose gradient is all rounding.
+        is_noise = "bias" in pair.path and found.rms < 0.05 * sibling and (self._inexact or self.unlike)
+        return sibling * math.sqrt(found.size) if is_noise else 0.0
+
+    def _by_context(
+        self, pair: Pair, fit: tuple[Assembly, Assembly], result: Result, own: float, previous: Any
+    ) -> Ruling:
+        found, phase = result.difference, pair.phase
+        assert found is not None
+        floor = max(own, self._coarsest)
+        scale, incoming = found.norm, max(self._forward, self._weights)
+        if phase in ("param", "buffer"):
+            limit = JUMP * own
+            if phase == "buffer" and previous:
+                limit = JUMP * max(floor, self._earlier_forward, min(previous[0].error, DRIFT))
+        elif phase in ("grad_output", "grad"):
+            limit = max(GRADIENT_JUMP * max(floor, incoming), JUMP * max(self._backward, self._gradients))
+            if self._kinks and incoming and (found.basis != "values" or not self._backward):
+                limit += math.sqrt(10 * min(incoming, _FLOAT32))
+        elif phase in ("dump", ""):
+            incoming = max(incoming, self._dumps, self._backward)
+            limit = JUMP * max(floor, incoming)
+            if self._is_gradient(pair):
+                limit = max(GRADIENT_JUMP * max(floor, incoming), JUMP * self._gradients)
+            if previous and found.size < 8:  # It may be passing through zero.
+                scale = max(scale, previous[0].norm)
+        else:
+            limit = JUMP * max(floor, incoming, self._module_errors.get(pair.key.name, 0.0))
+        if phase in ("grad", "dump", ""):
+            scale = max(scale, self._neighbours(pair, found, len(fit[1].shape)))
+        if found.basis != "values":
+            limit *= 1.5 if found.basis == "sketch" else 3.0
+        error = found.distance / scale if scale else math.inf if found.distance else 0.0
+        ruling = Ruling(error > limit, error, limit)
+        if not ruling.wrong and self._element_stands_out(pair, found, limit, scale):
+            ruling.wrong, ruling.rule = True, "element"
+        if ruling.wrong and previous and (phase == "param" or (phase == "dump" and _WEIGHT.search(pair.path))):
+            self._allow_for_update(pair, found, ruling, fit[1], previous, own)
+        if ruling.wrong and phase == "grad_output" and incoming and found.basis == "values":
+            ruling.wrong = not _only_kinks(fit, result, limit, incoming)
+        if phase not in ("param", "buffer") and incoming > max(min(DRIFT, DRIFT_IN_FLOORS * floor), 1e-6):
+            self.drifted_at = self.drifted_at if self.drifted else pair.step
+            self.drifted = True
+        if self.drifted:
+            ruling.wrong, ruling.drifted = False, True
+        return ruling
+
+    def _element_stands_out(self, pair: Pair, found: Difference, limit: float, scale: float) -> bool:
+        """One wrong element in a large tensor hardly moves its L2 error."""
+        if found.pair is None or pair.phase in ("grad", "grad_output") or self._is_gradient(pair):
+            return False
+        rms = scale / math.sqrt(found.size)
+        if found.largest > max(PEAK * limit, JUMP * self._peak) * max(found.peak, rms):
+            return True
+        # Rounding touches most elements. Where it has not, each can be judged by its own size.
+        return 100 * found.unequal <= found.size and found.largest > 2 * limit * max(abs(found.pair[1]), rms)
+
+    def _allow_for_update(
+        self, pair: Pair, found: Difference, ruling: Ruling, now: Assembly, previous: Any, own: float
+    ) -> None:
+        """A parameter may differ by what it differed before, and by what rounding did to its update."""
+        before, then = previous
+        recorded = self._gradient_errors.get(pair.path) if pair.phase == "param" else None
+        gradient = JUMP * max(self._coarsest, own, self._dumps) if recorded is None else max(recorded, own)
+        if not (self._inexact or self.unlike) or then.shape != now.shape:
+            return
+        update = run_task(Task([(now, then)])).difference
+        if update is None:
+            return
+        # Adam takes a full step in the direction of a gradient's sign, however small the gradient.
+        adaptive = self._optimizer != "SGD"
+        share = min(JUMP * (math.sqrt(gradient) if adaptive else gradient), 2.0)
+        share = max(share, 1.2) if adaptive and len(now.shape) < 2 else share
+        longest = update.largest if update.basis == "values" else update.distance / math.sqrt(update.size)
+        allowed = 2 * before.distance + share * update.distance + own * found.norm + 4 * longest * adaptive
+        allowed *= 1.0 if found.basis == "values" else 2.0
+        step = 2 * before.largest + (2.5 if adaptive else share) * longest + PEAK * JUMP * own * found.peak
+        ruling.limit = max(ruling.limit, allowed / found.norm if found.norm else 0.0)
+        ruling.wrong = found.distance > allowed or found.largest > step
+        if ruling.rule == "element" and 100 * found.unequal <= found.size and not before.unequal:
+            ruling.wrong = True
+        ruling.rule = "element" if ruling.error <= ruling.limit else "error"
+
+    def _take_in(self, pair: Pair, found: Difference, ruling: Ruling, own: float) -> None:
+        phase, error = pair.phase, ruling.error if math.isfinite(ruling.error) else 0.0
+        self._inexact = True
+        self._coarsest = max(self._coarsest, own)
+        if found.basis in ("sums", "norm", "stats"):  # These fall short of the true error.
+            error = max(error, min(own, 0.01))
+        if phase == "param":
+            dims = len(pair.tasks[0].fits[0][1].shape)
+            self._weights = max(
+                self._weights, found.distance / (max(found.norm, self._neighbours(pair, found, dims)) or 1)
+            )
+            if dims > 1:
+                module = _module(pair)[1]
+                self._module_errors[module] = max(self._module_errors.get(module, 0.0), error)
+        elif phase == "grad_output":
+            self._backward = max(self._backward, error)
+        elif self._is_gradient(pair):
+            self._gradients = max(self._gradients, error)
+            worst = max(self._gradient_errors.get(pair.path, 0.0), min(found.error, 1.0))
+            self._gradient_errors[pair.path] = worst
+        elif phase in ("dump", ""):
+            if _WEIGHT.search(pair.path) and (sibling := self._siblings.get(_module(pair))):
+                error = min(error, found.distance / (sibling[1] * math.sqrt(found.size) or 1))
+            self._dumps = max(self._dumps, error)
+        elif phase != "buffer":
+            self._forward = max(self._forward, error)
+        if found.peak and phase != "param" and not self._is_gradient(pair):
+            self._peak = max(self._peak, min(found.largest / found.peak, PEAK * error))
+
+
+def _only_kinks(fit: tuple[Assembly, Assembly], result: Result, limit: float, incoming: float) -> bool:
+    """Whether the error lies in the few elements where rounding tipped a ReLU or a max the other way."""
+    found = result.difference
+    assert found is not None
+    source, baseline = (Whole(side, variant) for side, variant in zip(fit, result.variants))
+    tipped, rest = 0, 0.0
+    for box in blocks(baseline.shape):
+        a, b = source.read(box).ravel(), baseline.read(box).ravel()
+        gap = np.nan_to_num(a - b)
+        # The gradient is switched off on one side, or passes a leaky slope.
+        kink = np.abs(gap) > 0.7 * np.maximum(np.abs(a), np.abs(b))
+        kink &= (np.abs(gap) > limit * found.rms) & (a * b >= 0)
+        tipped += int(np.count_nonzero(kink))
+        rest = math.hypot(rest, norm(gap[~kink]))
+    return tipped <= 4 + 4 * incoming * found.size and rest <= limit * found.norm

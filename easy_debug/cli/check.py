@@ -1,0 +1,12 @@
+"""`easy-debug check`."""
+
+from __future__ import annotations
+
+import argparse
+
+from easy_debug.cli.output import flags, show
+from easy_debug.report.api import check
+
+
+def main(arguments: argparse.Namespace) -> int:
+    return show(check(arguments.run, detailed=arguments.detailed, **flags(arguments)), arguments)

@@ -1,0 +1,38 @@
+"""`easy-debug merge`."""
+
+from __future__ import annotations
+
+import argparse
+
+from easy_debug.cli.main import INCONCLUSIVE, complain
+from easy_debug.config import parse_run_id
+from easy_debug.core.selection import Selection
+from easy_debug.core.text import byte_size, count, escape
+from easy_debug.store.listing import describe_ranks
+from easy_debug.store.merge import merge
+from easy_debug.store.reader import open_run
+
+_SHOWN = 10
+
+
+def main(arguments: argparse.Namespace) -> int:
+    merged = merge(
+        arguments.sources,
+        arguments.output,
+        steps=Selection.of(arguments.steps),
+        ranks=Selection.of(arguments.ranks),
+        run_id=None if arguments.run_id is None else parse_run_id(arguments.run_id),
+    )
+    run = open_run(arguments.output)
+    lines = [
+        f"merged {count(len(merged.sources), 'source')} into {arguments.output} ({run.id}): "
+        f"{count(merged.files, 'new file')}, {byte_size(merged.size)}",
+        *(f"  from {source}" for source in merged.sources[:_SHOWN]),
+        *(f"  {line}" for line in describe_ranks(run)),
+    ]
+    print("\n".join(map(escape, lines)))
+    for message in merged.damage[:_SHOWN]:
+        complain(message)
+    if len(merged.damage) > _SHOWN:
+        complain(f"{len(merged.damage) - _SHOWN:,} more files are damaged or missing")
+    return INCONCLUSIVE if merged.damage else 0

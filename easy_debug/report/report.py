@@ -1,0 +1,99 @@
+"""What a comparison or a check returns."""
+
+from __future__ import annotations
+
+import html
+import os
+from typing import Any
+
+from easy_debug.core.finding import Finding, Outcome
+from easy_debug.report import page, text
+
+SCHEMA = 1
+_EXIT_STATUS = {"identical": 0, "close": 0, "different": 1, "inconclusive": 2}
+
+
+class Report:
+    def __init__(self, outcome: Outcome, detailed: bool = False):
+        self._outcome, self._detailed = outcome, detailed
+
+    @property
+    def verdict(self) -> str:
+        return self._outcome.verdict
+
+    @property
+    def exit_status(self) -> int:
+        return _EXIT_STATUS[self.verdict]
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_status == 0
+
+    @property
+    def compared(self) -> int:
+        return self._outcome.compared
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Consequences of an earlier finding are only counted, unless the report is detailed."""
+        first, *rest = self._outcome.findings or [None]  # type: ignore[list-item]
+        return (
+            [first, *(finding for finding in rest if self._detailed or not finding.consequence)] if first else []
+        )
+
+    @property
+    def first(self) -> Finding | None:
+        return next(iter(self._outcome.findings), None)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self._outcome.unjudged, *self._outcome.warnings]
+
+    def assert_ok(self) -> None:
+        """Raise AssertionError with the report's text, unless the verdict is identical or close."""
+        __tracebackhide__ = True
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def to_json(self) -> dict[str, Any]:
+        outcome = self._outcome
+        findings = [finding.to_json() for finding in self.findings]
+        for finding, data in zip(self.findings, findings):
+            if finding.never_agreed:
+                data["message"] += '; it never agreed, so if it is meant to differ, declare it with layout="local"'
+        if self.first and (advice := text.rerecording(self.first)):
+            findings[0]["message"] += f"; {advice}"
+        return {
+            "schema": SCHEMA,
+            "verdict": self.verdict,
+            "compared": self.compared,
+            "first": findings[0] if findings else None,
+            "findings": findings,
+            "warnings": self.warnings or ["nothing was compared"] * (not outcome.compared and not findings),
+            "differences": outcome.total_findings,
+            "first_inexact": outcome.inexact,
+            "notes": outcome.notes,
+        }
+
+    def text(self, colour: bool = False) -> str:
+        return text.render(self._outcome, self._detailed, colour)
+
+    def write_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one page that needs no network."""
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(page.render(self._outcome))
+
+    def __bool__(self) -> bool:
+        # Or `assert report` would always pass.
+        return self.ok
+
+    def __str__(self) -> str:
+        return self.text()
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        # In a frame of its own, the page's styles and the notebook's leave each other alone.
+        document = html.escape(page.render(self._outcome))
+        frame = f'<iframe sandbox="allow-scripts" style="width:100%;height:36em;border:0" srcdoc="{document}"></iframe>'
+        return f"<pre>{html.escape(str(self))}</pre><details><summary>Charts</summary>{frame}</details>"
