@@ -46,7 +46,7 @@ class Side:
     def cell(self, rank: int, micro: int) -> Cell:
         return self.topology.shares.get(rank, 0), micro
 
-    def keys(self) -> list[tuple[int, Key]]:
+    def in_order(self) -> list[tuple[int, Key]]:
         return execution_order({rank: list(keys) for rank, keys in self.by_rank.items()}, self.topology.stages)
 
 
@@ -130,7 +130,7 @@ def _gather(side: Side, aliases: dict[str, str]) -> tuple[dict[Key, Held], list[
     for _, records in sorted(side.by_rank.items()):
         for key, record in records.items():
             held.setdefault(whole(key), []).append((key.micro, record))
-    return held, list(dict.fromkeys(whole(key) for _, key in side))
+    return held, list(dict.fromkeys(whole(key) for _, key in side.in_order()))
 
 
 def _fold_stages(held: dict[Key, Held], stages: dict[int, int], other: dict[Key, Held]) -> None:
@@ -248,9 +248,9 @@ class Aligner:
             [(stages.get(rank, 0), key) for rank, keys in side.by_rank.items() for key in keys] for side in sides
         ]
         ordered = (
-            merge_orders([sides[1].keys(), sides[0].keys()])
+            merge_orders([sides[1].in_order(), sides[0].in_order()])
             if sides[0].topology.stages == sides[1].topology.stages
-            else merge_orders([sides[1].keys(), *orders])
+            else merge_orders([sides[1].in_order(), *orders])
         )
         for stage, key in ordered:
             found = [

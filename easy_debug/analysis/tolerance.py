@@ -14,6 +14,7 @@ import numpy as np
 from easy_debug.analysis.assembly import Assembly, Whole
 from easy_debug.analysis.estimate import PRECISION
 from easy_debug.analysis.options import Options
+from easy_debug.analysis.order import PASSES
 from easy_debug.analysis.pairs import Pair
 from easy_debug.analysis.tasks import Result, Task, run_task
 from easy_debug.core import dtypes
@@ -76,7 +77,7 @@ class Judge:
         self._optimizer = ""
         self._gradient_errors: dict[str, float] = {}
         self._module_errors: dict[str, float] = {}
-        self._previous: dict[Any, tuple[Difference, Assembly]] = {}
+        self._previous: dict[Any, tuple[Difference, tuple[Assembly, Assembly]]] = {}
         self._siblings: dict[tuple[str, str], tuple[int, float]] = {}
         self._typical: dict[str, float] = {}
 
@@ -109,8 +110,13 @@ class Judge:
         slot = (pair.key, pair.leaf, tuple(source.ranks[:1]))
         previous = self._previous.get(slot)
         if pair.phase in ("param", "buffer", "dump"):
-            self._previous[slot] = (found, baseline)
+            self._previous[slot] = (found, (source, baseline))
+        # Equal activations still say what the gradients were computed in. An equal dump may be unrelated.
+        if pair.phase in PASSES or (pair.phase == "dump" and self.unlike):
+            self._coarsest = max(self._coarsest, own, pair.arithmetic)
         if not found.unequal:
+            if pair.phase == "grad":
+                self._gradient_errors.setdefault(pair.path, 0.0)
             return Ruling(limit=JUMP * max(own, self._coarsest))
         if fixed := self._by_flags(pair, found):
             return fixed
@@ -188,7 +194,7 @@ class Judge:
         if not ruling.wrong and self._element_stands_out(pair, found, limit, scale):
             ruling.wrong, ruling.rule = True, "element"
         if ruling.wrong and previous and (phase == "param" or (phase == "dump" and _WEIGHT.search(pair.path))):
-            self._allow_for_update(pair, found, ruling, fit[1], previous, own)
+            self._allow_for_update(pair, found, ruling, fit, previous, own)
         if ruling.wrong and phase == "grad_output" and incoming and found.basis == "values":
             ruling.wrong = not _only_kinks(fit, result, limit, incoming)
         if phase not in ("param", "buffer") and incoming > max(min(DRIFT, DRIFT_IN_FLOORS * floor), 1e-6):
@@ -209,29 +215,30 @@ class Judge:
         return 100 * found.unequal <= found.size and found.largest > 2 * limit * max(abs(found.pair[1]), rms)
 
     def _allow_for_update(
-        self, pair: Pair, found: Difference, ruling: Ruling, now: Assembly, previous: Any, own: float
+        self, pair: Pair, found: Difference, ruling: Ruling, now: tuple[Assembly, Assembly], previous: Any, own: float
     ) -> None:
         """A parameter may differ by what it differed before, and by what rounding did to its update."""
         before, then = previous
         recorded = self._gradient_errors.get(pair.path) if pair.phase == "param" else None
         gradient = JUMP * max(self._coarsest, own, self._dumps) if recorded is None else max(recorded, own)
-        if not (self._inexact or self.unlike) or then.shape != now.shape:
+        if not (self._inexact or self.unlike) or [side.shape for side in then] != [side.shape for side in now]:
             return
-        update = run_task(Task([(now, then)])).difference
-        if update is None:
+        # A gradient that is all rounding moves the two sides by different amounts.
+        is_noise = gradient > 0.5 or (recorded is None and len(now[1].shape) < 2)
+        updates = [run_task(Task([sides])).difference for sides in zip(now, then)]
+        if updates[0] is None or updates[1] is None:
             return
+        update = max(updates[0], updates[1], key=lambda its: its.distance) if is_noise else updates[1]
         # Adam takes a full step in the direction of a gradient's sign, however small the gradient.
         adaptive = self._optimizer != "SGD"
         share = min(JUMP * (math.sqrt(gradient) if adaptive else gradient), 2.0)
-        share = max(share, 1.2) if adaptive and len(now.shape) < 2 else share
+        share = max(share, 1.2) if adaptive and len(now[1].shape) < 2 else share
         longest = update.largest if update.basis == "values" else update.distance / math.sqrt(update.size)
         allowed = 2 * before.distance + share * update.distance + own * found.norm + 4 * longest * adaptive
         allowed *= 1.0 if found.basis == "values" else 2.0
         step = 2 * before.largest + (2.5 if adaptive else share) * longest + PEAK * JUMP * own * found.peak
         ruling.limit = max(ruling.limit, allowed / found.norm if found.norm else 0.0)
         ruling.wrong = found.distance > allowed or found.largest > step
-        if ruling.rule == "element" and 100 * found.unequal <= found.size and not before.unequal:
-            ruling.wrong = True
         ruling.rule = "element" if ruling.error <= ruling.limit else "error"
 
     def _take_in(self, pair: Pair, found: Difference, ruling: Ruling, own: float) -> None:

@@ -37,8 +37,8 @@ def _console() -> tuple[IO[str], IO[str]] | None:
             )
     with contextlib.suppress(OSError):
         if not stat.S_ISCHR(os.fstat(0).st_mode):
-            own: Any = sys.stdin
-            return own if own is sys.__stdin__ else open(0, closefd=False), sys.stdout
+            is_own = sys.stdin is sys.__stdin__
+            return sys.stdin if is_own else open(0, closefd=False), sys.stdout
     with contextlib.suppress(OSError):
         return open("/dev/tty"), open("/dev/tty", "w", buffering=1)
     return None
