@@ -215,7 +215,13 @@ class Judge:
         return 100 * found.unequal <= found.size and found.largest > 2 * limit * max(abs(found.pair[1]), rms)
 
     def _allow_for_update(
-        self, pair: Pair, found: Difference, ruling: Ruling, now: tuple[Assembly, Assembly], previous: Any, own: float
+        self,
+        pair: Pair,
+        found: Difference,
+        ruling: Ruling,
+        now: tuple[Assembly, Assembly],
+        previous: Any,
+        own: float,
     ) -> None:
         """A parameter may differ by what it differed before, and by what rounding did to its update."""
         before, then = previous

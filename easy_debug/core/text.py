@@ -22,7 +22,7 @@ def wide_encoding(data: bytes) -> str | None:
     head = data[:16]
     if len(head) >= 2:
         for zeros, letters, encoding in ((1, 0, "utf-16-le"), (0, 1, "utf-16-be")):
-            if not any(head[zeros::2]) and all(9 <= byte < 127 for byte in head[letters::2]):
+            if not any(head[zeros::2]) and all(byte >= 9 for byte in head[letters::2]):
                 return encoding
     return None
 

@@ -113,6 +113,7 @@ class TorchBuilders:
             "torch.nested._internal.nested_tensor._rebuild_njt": self._jagged,
             "torch.nn.parameter.Parameter": lambda data, *_: data,
             "torch.serialization._get_layout": str,
+            "torch.torch_version.TorchVersion": lambda text: "".join([text]),
             "torch.Size": lambda sizes=(): tuple(sizes[:64]),
             "torch.device": lambda *parts: ":".join(map(str, parts)),
         }

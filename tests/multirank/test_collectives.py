@@ -1,0 +1,102 @@
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from launching import SCRIPTS, python, started, torchrun, until
+from recording import cli, recording
+
+import easy_debug as ed
+from easy_debug.capture import session
+from easy_debug.store import collective_log
+
+HANGS = {
+    "sleep": ("absent", [1]),
+    "extra-broadcast": ("mismatch", [1]),
+    "early-end": ("absent", [1]),
+    "raise": ("exception", [1]),
+    "shapes": ("mismatch", [1]),
+    "cycle": ("cycle", [0, 1]),
+    "unmatched-send": ("cycle", [1, 2]),
+}
+
+
+def line_of(name):
+    lines = (SCRIPTS / "hangs.py").read_text().splitlines()
+    return f"hangs.py:{next(number for number, line in enumerate(lines, 1) if line.endswith(f'# {name}'))}"
+
+
+@pytest.mark.parametrize("name", HANGS)
+def test_the_culprit_is_named_from_the_live_folder_and_after_sigkill(name):
+    def is_named():
+        with contextlib.suppress(ed.EasyDebugError):
+            first = ed.check("logs").first
+            found = first and (first.kind, first.cause, first.ranks, first.step, first.source)
+            return found == ("collective", *HANGS[name], 2, line_of(name)) and (
+                name != "sleep" or line_of("asleep") in first.message
+            )
+
+    with started(*torchrun(3), SCRIPTS / "hangs.py", name, EASY_DUMP_STALL_SECONDS=1) as process:
+        try:
+            until(is_named, 90)
+        finally:
+            print(cli("check", "logs").out)
+            for path in Path().glob("pid*") if process.poll() is None else ():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(int(path.read_text()), signal.SIGKILL)
+        process.communicate(timeout=60)
+    assert is_named()
+    assert (
+        cli("merge", "logs", "-o", "merged").status == 0
+        and cli("check", "merged", "--html", "page.html").status == 1
+    )
+    if name in ("sleep", "raise"):
+        assert "hangs.py" in next(Path("merged").glob("rank_00001/stacks-*")).read_text()
+
+
+def test_correct_collectives_are_quiet_and_wrong_results_and_stragglers_are_found():
+    python(*torchrun(3), SCRIPTS / "collectives.py", EASY_DUMP_STRICT=1)
+    for level in ("tensor", "fingerprint"):
+        report = ed.check(f"logs/everything-{level}")
+        assert report.ok and report.compared > 40 and "as with a branch on rank" in report.warnings[0], report
+    for index in ed.open_run("logs/everything-tensor").indexes:
+        log = list(collective_log.read_log(index))
+        assert {line["id"] for line in log if "op" in line} == {
+            line.get("done", line.get("unseen")) for line in log
+        } - {None}
+    first = ed.check("logs/scrambled-fingerprint").first
+    assert (first.kind, first.name, first.ranks) == ("collective", "broadcast", [1, 2])
+    assert "not the sum of the inputs" in ed.check("logs/strided_sum-tensor").first.message
+    report = ed.check("logs/straggler-None")
+    assert report.ok and report.warnings[0].startswith("rank 2 is a straggler")
+
+
+def test_a_thousand_ranks_fit_a_screen_and_the_log_is_bounded(monkeypatch):
+    from easy_debug import config
+    from easy_debug.ranks.job import job
+
+    monkeypatch.setattr(collective_log, "SEGMENT_BYTES", 600)
+    for rank in range(1024):
+        with recording("run", rank, 1024) as run:
+            writer = session.current(config.settings(), job.who()).writer
+            writer.event("collectives")
+            log = collective_log.CollectiveLog(writer)
+            for number in range(20 + (rank != 700)):
+                log.append(
+                    {
+                        "op": "barrier",
+                        "group": "0",
+                        "members": "0-1023",
+                        "id": number,
+                        "number": number,
+                        "step": number,
+                        "time": 0,
+                        "source": "a.py:1",
+                    }
+                )
+                log.append({"done": number} if number < 20 else {"waiting": number, "waited": 8, "time": 8})
+            log.close()
+    report = ed.check(run)
+    assert report.first.ranks == [700] and len(str(report).splitlines()) < 12
+    assert len(list(run.glob("rank_00000/collectives-*"))) == 3

@@ -1,0 +1,44 @@
+import sys
+from pathlib import Path
+
+import pytest
+from launching import PROJECT
+
+sys.path.append(str(PROJECT / "distributed"))
+import gallery
+from faults import FAULTS
+
+pytestmark = pytest.mark.xdist_group("gallery")
+FAULTY, CORRECT = gallery.fault_cases("faulty"), gallery.fault_cases("correct") + gallery.correct_cases()
+# Fingerprints share all but the last step of the judging, so a third of the correct runs will do.
+SAMPLE = CORRECT[: len(FAULTS)] + CORRECT[len(FAULTS) :: 5]
+
+
+@pytest.fixture(scope="module")
+def roots(tmp_path_factory):
+    roots = {level: str(tmp_path_factory.mktemp(str(level))) for level in ("tensor", "fingerprint", None)}
+    for level, cases in (("tensor", FAULTY + CORRECT), ("fingerprint", FAULTY + SAMPLE), (None, CORRECT)):
+        gallery.record(roots[level], cases, level)
+    return roots
+
+
+@pytest.mark.parametrize("level", ["tensor", "fingerprint"])
+@pytest.mark.parametrize("case", FAULTY, ids=lambda case: case.name)
+def test_the_first_finding_is_the_planted_fault(roots, level, case):
+    report = gallery.diagnosis(roots[level], case)
+    assert gallery.is_located(case.name, report), report
+
+
+@pytest.mark.parametrize(
+    ("level", "case"),
+    [("tensor", case) for case in CORRECT] + [("fingerprint", case) for case in SAMPLE],
+    ids=lambda case: getattr(case, "folder", case),
+)
+def test_a_correct_run_is_quiet_and_recording_changed_no_bit(roots, level, case):
+    for report in gallery.reports(roots[level], case):
+        assert gallery.is_quiet(report), report
+    for rank in range(case.job.world):
+        watched, plain = (
+            Path(roots[its], f"{case.folder}.rank{rank}.weights").read_text() for its in (level, None)
+        )
+        assert watched == plain

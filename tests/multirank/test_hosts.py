@@ -1,0 +1,148 @@
+"""Two torchrun agents with a dump root each, a real sshd, and a real S3 server."""
+
+import contextlib
+import os
+import shutil
+
+import pytest
+import servers
+from launching import finished, free_port, python, script, started, torchrun, until
+from recording import cli, where
+
+import easy_debug as ed
+
+pytestmark = pytest.mark.xdist_group("hosts")
+JOB = """
+    import os, time, torch, torch.distributed as dist
+
+    clock, skew = time.time, float(os.environ["SKEW"])
+    time.time = lambda: clock() + skew
+    from easy_debug import easy_dump
+
+    dist.init_process_group("gloo")
+    for step in range(3):
+        easy_dump(torch.arange(1000.0) + step + (dist.get_rank() == 3 and step == 2), "weights", step)
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    with servers.s3(tmp_path_factory.mktemp("s3")) as (_, variables):
+        yield variables
+
+
+def launch(folder, rendezvous, **settings):
+    port, job = free_port(), script(JOB, folder / "job.py")
+    with contextlib.ExitStack() as stack:
+        agents = []
+        for node, host in enumerate(("a", "b's host")):
+            static = [f"--node-rank={node}", f"--master-port={port}"]
+            flags = (
+                static
+                if rendezvous == "static"
+                else ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
+            )
+            agents.append(
+                stack.enter_context(
+                    started(
+                        *torchrun(2, "--nnodes=2", *flags),
+                        job,
+                        EASY_DUMP_ROOT=folder / host,
+                        SKEW=3600 * node,
+                        **settings,
+                    )
+                )
+            )
+        list(map(finished, agents))
+    return [folder / host / "default" for host in ("a", "b's host")]
+
+
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory):
+    return launch(tmp_path_factory.mktemp("hosts"), "static")
+
+
+def names_the_fault(*sources):
+    assert cli("merge", *sources, "-o", "merged").status == 0
+    assert where(ed.compare_ranks("merged")) == ("replica", "weights", "", 2, [3])
+
+
+def test_hosts_whose_clocks_are_an_hour_apart_give_one_run(hosts):
+    assert os.listdir(hosts[0]) == os.listdir(hosts[1])
+    names_the_fault(*hosts)
+
+
+def test_a_host_that_is_left_out_is_named_and_no_pass(hosts):
+    assert "absent: ranks 2-3" in cli("merge", hosts[0], "-o", "merged").out
+    ran = cli("compare", "--across-ranks", "merged")
+    assert ran.status == 2 and "ranks 2-3 of 4 are absent" in ran.out
+
+
+def test_a_merge_of_archives(hosts):
+    archives = [shutil.make_archive(name, kind, host) for name, kind, host in zip("ab", ("gztar", "zip"), hosts)]
+    names_the_fault(*archives)
+    assert cli("check", archives[1], "--ranks", "2-3").status == 1
+
+
+def test_a_merge_through_ssh(hosts, tmp_path, monkeypatch):
+    with servers.sshd(tmp_path) as command:
+        monkeypatch.setenv("EASY_DEBUG_SSH", command)
+        names_the_fault(*(f"node:{host}" for host in hosts))
+        assert "1,000 of 1,000 elements" in cli("compare", "--across-ranks", f"node:{hosts[1]}").out
+        assert "no such folder" in cli("ls", f"node:{tmp_path}/nowhere").err
+
+
+def test_a_mirror_to_s3_under_c10d_rendezvous_is_read_in_place_and_merged(s3, tmp_path, monkeypatch):
+    folders = launch(tmp_path, "c10d", EASY_DUMP_MIRROR="s3://runs/mirror", **s3)
+    assert os.listdir(folders[0]) == os.listdir(folders[1])
+    for name, value in s3.items():
+        monkeypatch.setenv(name, value)
+    from easy_debug.store.sources import Url
+
+    fetched, read = [], Url.read
+    monkeypatch.setattr(Url, "read", lambda self, name, *span: fetched.append(name) or read(self, name, *span))
+    url = "s3://runs/mirror/default"
+    assert where(ed.compare_ranks(url)) == ("replica", "weights", "", 2, [3])
+    assert len({name for name in fetched if name.endswith(".pt")}) == 2
+    assert [cli(*command, url).status for command in (["ls"], ["view"], ["check"], ["compare", url])] == [
+        0,
+        0,
+        1,
+        0,
+    ]
+    names_the_fault(url)
+
+
+def test_a_mirror_that_dies_midway_leaves_the_job_alone(tmp_path):
+    job = """
+        import os, time, torch
+        import easy_debug as ed
+
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(6):
+            loss = model(torch.randn(3, 4)).square().mean()
+            ed.easy_dump(loss, "loss", step)
+            loss.backward(), optimizer.step(), print(loss.item())
+            if step == 2:
+                assert ed.flush() == []
+                open("midway", "w").close()
+                while not os.path.exists("dead"):
+                    time.sleep(0.05)
+        assert bool(ed.flush(timeout=3)) == ("EASY_DUMP_MIRROR" in os.environ)
+    """
+    (tmp_path / "s3").mkdir()
+    with (
+        servers.s3(tmp_path / "s3") as (server, variables),
+        started(script(job), EASY_DUMP_MIRROR="s3://runs/x", **variables) as process,
+    ):
+        until(lambda: os.path.exists("midway") or process.poll() is not None)
+        server.kill()
+        server.wait()
+        open("dead", "w").close()
+        ran = finished(process)
+    assert ran.stderr.count("easy_debug: the mirror") == 1 and len(ed.open_run("logs").records()) == 6
+    assert ran.stdout == python("job.py", ENABLE_EASY_DUMP=0).stdout

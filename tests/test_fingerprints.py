@@ -1,0 +1,143 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from recording import numbers, record, recording
+from test_values import CORRECT, FAULTY
+from test_watch import awkward_job, masked_job
+
+import easy_debug as ed
+from easy_debug import easy_dump
+from easy_debug.capture import device, recorder
+from easy_debug.core import bridge, fingerprint
+from easy_debug.core.layout import shard_index
+from easy_debug.core.leaves import describe_leaf
+
+DTYPES = [
+    torch.float32,
+    torch.float64,
+    torch.bfloat16,
+    torch.float16,
+    torch.float8_e4m3fn,
+    torch.int64,
+    torch.int8,
+    torch.bool,
+]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def dumped(name, value, level="fingerprint"):
+    return record(name, lambda rank: easy_dump(value, "x"), level=level)
+
+
+@pytest.mark.parametrize("where", DEVICES)
+@given(st.lists(st.integers(1, 40), max_size=3), st.sampled_from(DTYPES), st.booleans(), st.booleans())
+def test_the_device_computes_the_references_fingerprint(where, shape, dtype, strided, masked):
+    tensor = 3 * numbers([*shape, 2])
+    tensor = (tensor.masked_fill(tensor > 2, -math.inf) if masked and dtype in DTYPES[:4] else tensor).to(dtype)
+    tensor = tensor[..., 1] if strided else tensor
+    expected = describe_leaf("", bridge.from_torch(tensor), "fingerprint")
+    with torch.autocast(where, torch.bfloat16):
+        found = device.fingerprint_now(tensor.to(where), None)
+    assert found["digest"] == expected["digest"] and found["stats"] == pytest.approx(expected["stats"], 1e-4, 1e-4)
+    assert np.allclose(
+        *map(fingerprint.decode_sketch, (found, expected)), atol=1e-4 * (expected["stats"].get("norm") or 1)
+    )
+
+
+@given(
+    st.integers(1, 13),
+    st.integers(1, 7),
+    st.sampled_from([["S:0", "S:1"], ["S:0:2", "S:0"], ["S:1", "S:0:2"], ["S:1", "S:1"]]),
+)
+def test_the_fingerprints_of_shards_add_up(rows, columns, placements):
+    whole, total = numbers(rows, columns), 0
+    for coordinate in itertools.product(range(3), range(2)):
+        layout = {
+            "kind": "dtensor",
+            "shape": [rows, columns],
+            "placements": placements,
+            "mesh": [3, 2],
+            "coordinate": coordinate,
+        }
+        shard = whole[np.ix_(*map(fingerprint.as_array, shard_index(layout)))]
+        total += device.sketch(shard, layout).numpy() if shard.numel() else 0
+    assert np.allclose(total, fingerprint.sketch(bridge.from_torch(whole), None), atol=1e-4)
+
+
+def test_tensors_larger_than_a_table_of_signs(monkeypatch):
+    monkeypatch.setattr(device, "_TABLE", 16)
+    tensor = numbers(5, 9, 37)
+    assert np.allclose(device.sketch(tensor, None), fingerprint.sketch(bridge.from_torch(tensor), None), atol=1e-3)
+
+
+def test_two_swapped_rows_are_found_with_the_settings_that_would_show_them():
+    x = numbers(300, 64)
+    swapped = x[[1, 0, *range(2, 300)]]
+    for level in ("fingerprint", "tensor"):
+        report = ed.compare_runs(dumped(f"swapped-{level}", swapped), dumped(level, x, level))
+        assert report.first.estimated and 0.5 < report.first.rel_error * x.norm() / (swapped - x).norm() < 2
+    assert report.to_json()["first"]["message"].endswith("EASY_DUMP_STEPS=0 EASY_DUMP_INCLUDE='^x($|\\.)'")
+    assert ed.compare_runs("logs/fingerprint", "logs/tensor").ok
+
+
+def test_where_only_the_norm_could_be_judged_the_report_says_so():
+    x = numbers(8, 64)
+    shards = record("shards", lambda rank: easy_dump(x.chunk(2, 1)[rank], "x"), 2, level="fingerprint")
+    report = ed.compare_runs(shards, dumped("whole", x))
+    assert report.verdict == "close" and any("only the norm" in warning for warning in report.warnings)
+    assert not ed.compare_runs(shards, dumped("scaled", 1.1 * x)).ok
+
+
+def test_the_llama_files_give_the_same_verdicts_as_fingerprints(shared):
+    def run(name):
+        outputs = torch.load(shared / f"noise/llama/{name}.pt", map_location="cpu")
+        return dumped(name, outputs)
+
+    runs = {name: run(name) for name in (*CORRECT, *FAULTY)}
+    for a, b in itertools.permutations(CORRECT, 2):
+        assert ed.compare_runs(runs[a], runs[b]).verdict == "close"
+    for (faulty, leaf), correct in itertools.product(FAULTY.items(), CORRECT):
+        assert ed.compare_runs(runs[faulty], runs[correct]).first.leaf == leaf, (faulty, correct)
+
+
+@pytest.mark.parametrize("level", ["tensor", "fingerprint", "stats"])
+def test_the_accelerators_path_records_what_the_cpus_does(monkeypatch, level):
+    """The path that waits until the end of the step, here run on CPU tensors."""
+    baseline = record("baseline", lambda rank: awkward_job())
+    fetches, fetch = [], device.fetch
+    monkeypatch.setattr(recorder, "is_on_accelerator", lambda tensor: True)
+    monkeypatch.setattr(device, "fetch", lambda pending: fetches.append(fetch(pending)))
+    runs = [record(name, lambda rank: awkward_job(), level=level, strict=1) for name in "ab"]
+    assert len(fetches) == 2 * 3 and ed.compare_runs(*runs).verdict == "identical"
+    assert ed.compare_runs(runs[0], baseline).first is None
+    first = ed.check(
+        record("nan", lambda rank: masked_job(lambda model: setattr(model, "between", torch.log)), level=level)
+    ).first
+    assert (first.phase, first.name, first.step) == ("input", "down", 1)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("level", ["tensor", "fingerprint", "stats"])
+def test_on_a_gpu_a_step_does_not_synchronise_and_is_close_to_the_cpu(level):
+    from recording import mlp
+
+    def job(where, level):
+        model, x = mlp().to(where), numbers(6, 8).to(where)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with recording(where, strict=1) as folder, ed.watch(model, optimizer, level=level):
+            for _ in range(2):
+                torch.cuda.set_sync_debug_mode("error")
+                try:
+                    model(x).square().mean().backward()
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
+                optimizer.step()
+            assert torch.load(easy_dump(x[:, 1], "x"), weights_only=True).is_cpu
+        return folder
+
+    assert ed.compare_runs(job("cuda", level), job("cpu", "tensor")).first is None
