@@ -17,7 +17,7 @@ def job(rank, steps=range(3)):
     with ed.watch(model, phases=["output"]):
         for step in steps:
             ed.set_step(step)
-            model(numbers(2, 8))
+            model(numbers(2, 8, seed=step))
             easy_dump(numbers(64, seed=step), "x")
 
 

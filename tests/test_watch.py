@@ -109,7 +109,7 @@ def test_the_gradient_of_a_view_that_is_changed_in_place_is_recorded():
 
 def test_filters_pick_by_name_leaf_type_dtype_and_step():
     def names(**options):
-        with recording(str(len(str(options)))) as run:
+        with recording("-".join(options)) as run:
             awkward_job(phases=["output"], **options)
         return {(r.step, r.name, entry["path"]) for r in ed.open_run(run).records() for entry in r.leaves}
 

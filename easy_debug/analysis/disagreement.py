@@ -61,7 +61,9 @@ class Disagreement:
         for index, lines in StepReader(self._run, [step], Selection.of(rank), self._options.attempt).read(step):
             for line in lines:
                 if "skipped" not in line:
-                    found.setdefault((line["phase"], line["name"], index.worker), []).append(Record(line, index))
+                    found.setdefault(
+                        (line["phase"], line["name"], "eval" if "eval" in line else index.worker), []
+                    ).append(Record(line, index))
         return found
 
     def _leaf(self, spot: Spot, rank: int) -> tuple[Record, Entry]:

@@ -23,7 +23,7 @@ from easy_debug.store.reader import Run
 
 _STATE = frozenset(("param", "buffer", "grad"))
 _COMPARED = _STATE | {"dump", "optimizer"}
-# A phase, a name, and the DataLoader worker if any.
+# A phase, a name, and the DataLoader worker or "eval" if any.
 Name = tuple[str, str, str | None]
 
 
@@ -105,7 +105,7 @@ class Replicas:
             ]
             if self._filtered and not (leaves := self._filter(line, leaves)):
                 continue
-            name = (phase, line["name"], worker)
+            name = (phase, line["name"], "eval" if "eval" in line else worker)
             order.append(name)
             call = (line.get("source"), line.get("ranks"), line.get("gap"), tuple(leaves))
             if name in by_name:

@@ -18,8 +18,9 @@ from easy_debug.analysis.order import PASSES
 from easy_debug.analysis.pairs import Pair
 from easy_debug.analysis.tasks import Result, Task, run_task
 from easy_debug.core import dtypes
-from easy_debug.core.dense import blocks, norm
+from easy_debug.core.dense import BLOCK, blocks, norm
 from easy_debug.core.difference import Difference
+from easy_debug.core.fingerprint import WIDTH
 
 # Correct outputs were measured to jump by up to 2x over all errors before them, and faulty ones by 4.4x or more.
 JUMP = 3.0
@@ -188,7 +189,9 @@ class Judge:
         if phase in ("grad", "dump", ""):
             scale = max(scale, self._neighbours(pair, found, len(fit[1].shape)))
         if found.basis != "values":
-            limit *= 1.5 if found.basis == "sketch" else 3.0
+            # A sketch has 256 samples of a matrix's error, but 16 of a vector's, as the column sums have.
+            is_matrix = min(found.size // (columns := max(fit[1].shape[-1:] or (1,)) or 1), columns) >= WIDTH
+            limit *= (1.1 if is_matrix else 1.5) if found.basis == "sketch" else 3.0
         error = found.distance / scale if scale else math.inf if found.distance else 0.0
         ruling = Ruling(error > limit, error, limit)
         if not ruling.wrong and self._element_stands_out(pair, found, limit, scale):
@@ -197,6 +200,8 @@ class Judge:
             self._allow_for_update(pair, found, ruling, fit, previous, own)
         if ruling.wrong and phase == "grad_output" and incoming and found.basis == "values":
             ruling.wrong = not _only_kinks(fit, result, limit, incoming)
+        if ruling.wrong and incoming and self._is_gradient(pair) and len(fit[1].shape) == 1:
+            ruling.wrong = not _only_outlying_channels(fit, result, limit)
         if phase not in ("param", "buffer") and incoming > max(min(DRIFT, DRIFT_IN_FLOORS * floor), 1e-6):
             self.drifted_at = self.drifted_at if self.drifted else pair.step
             self.drifted = True
@@ -264,7 +269,8 @@ class Judge:
         elif phase == "grad_output":
             self._backward = max(self._backward, error)
         elif self._is_gradient(pair):
-            self._gradients = max(self._gradients, error)
+            if len(pair.tasks[0].fits[0][1].shape) > 1:
+                self._gradients = max(self._gradients, error)
             worst = max(self._gradient_errors.get(pair.path, 0.0), min(found.error, 1.0))
             self._gradient_errors[pair.path] = worst
         elif phase in ("dump", ""):
@@ -292,3 +298,16 @@ def _only_kinks(fit: tuple[Assembly, Assembly], result: Result, limit: float, in
         tipped += int(np.count_nonzero(kink))
         rest = math.hypot(rest, norm(gap[~kink]))
     return tipped <= 4 + 4 * incoming * found.size and rest <= limit * found.norm
+
+
+def _only_outlying_channels(fit: tuple[Assembly, Assembly], result: Result, limit: float) -> bool:
+    """Trained models have a few huge channels, in which a norm's gradient magnifies rounding by the root of its width."""
+    found = result.difference
+    assert found is not None
+    if not 100 <= found.size <= BLOCK or found.error > min(limit * math.sqrt(found.size) / 4, 1.0):
+        return False
+    if found.basis != "values":
+        return found.error < 0.75
+    a, b = (Whole(side, variant).read((slice(0, found.size),)) for side, variant in zip(fit, result.variants))
+    usual = np.argsort(np.abs(a - b))[: -(found.size // 50)]
+    return norm((a - b)[usual]) <= limit * norm(b[usual])

@@ -89,7 +89,9 @@ class ModelWatcher(Watcher):
         self._step: int | None = None
         self._session: session.Session | None = None
         self._level = "tensor"
-        self._muted = self._closed = self._state_due = False
+        self._muted = self._closed = self._has_trained = False
+        # Whether the state has been recorded in this step, for evaluation and for training.
+        self._states: set[bool] = set()
         self._lane: dict[str, Any] = {}
         self._passes = {False: 0, True: 0}
         self._handles: list[Any] = []
@@ -138,11 +140,11 @@ class ModelWatcher(Watcher):
         _open.discard(self)
         super().close()
 
-    def _is_on(self, step: int) -> bool:
+    def _is_on(self, step: int, evaluates: bool | None = None) -> bool:
         """Whether to record now. The first call in a step begins it."""
         if step != self._step or (self._session is not None and self._session is not session.existing()):
             self._step, self._session = step, None if self._closed else self._filters.open(step)
-            self._lane, self._passes, self._state_due, self._tensor_handles = {}, {False: 0, True: 0}, True, []
+            self._lane, self._passes, self._states, self._tensor_handles = {}, {False: 0, True: 0}, set(), []
             if self._session is not None:
                 self._level = self._filters.level or self._session.settings.level
                 for site in self._sites:
@@ -153,9 +155,12 @@ class ModelWatcher(Watcher):
                         hooks.move_to_end(handle.id)
         if self._session is None or self._paused or self._muted:
             return False
-        if self._state_due:
-            self._state_due = False
-            self._guarded("the model's state", self._record_state)
+        # The job may still change its weights between a validation and the training that follows.
+        evaluates = "eval" in self._lane if evaluates is None else evaluates
+        if evaluates not in self._states and not (evaluates and self._has_trained):
+            self._states.add(evaluates)
+            self._has_trained |= not evaluates
+            self._guarded("the model's state", self._record_state, {"eval": True} if evaluates else {})
         return True
 
     def _guarded(self, what: str, action: Any, *arguments: Any) -> None:
@@ -203,11 +208,11 @@ class ModelWatcher(Watcher):
             for name, kind, values, layout in self._state.leaves(phase):
                 self._put(phase, name, kind, values, fields | ({"layout": layout} if layout else {}))
 
-    def _record_state(self) -> None:
+    def _record_state(self, lane: dict[str, Any]) -> None:
         self._state.look()
         self._tell_facts()
         for phase in ("param", "buffer", "rng"):
-            self._put_state(phase)
+            self._put_state(phase, **lane)
 
     def _tell_facts(self) -> None:
         now = self._session or (self._filters.open(self.clock.now()) if _traced else None)
@@ -228,11 +233,10 @@ class ModelWatcher(Watcher):
         if self._muted:
             return
         chunk = self._state.note_pipeline()
-        if self._is_on(self.clock.forward(continues=bool(chunk))):
-            module: Any = site.module()
-            is_eval = not (torch.is_grad_enabled() or module.training) and bool(
-                self.clock.optimizers or self.clock.follows
-            )
+        module: Any = site.module()
+        trains_elsewhere = bool(self.clock.optimizers or self.clock.follows)
+        is_eval = trains_elsewhere and not (torch.is_grad_enabled() or module.training)
+        if self._is_on(self.clock.forward(continues=bool(chunk)), is_eval):
             self._lane = {"micro": self._passes[is_eval], **({"eval": True} if is_eval else {})}
             self._passes[is_eval] += 1
             for other in self._sites:

@@ -26,7 +26,7 @@ from easy_debug.ranks.job import job
 from easy_debug.store import lines
 from easy_debug.store.writer import NoRoomError, Writer
 
-_EXIT_WAIT = 60.0
+_EXIT_WAIT, _EXIT_PATIENCE = 60.0, 20.0
 
 
 class Session:
@@ -224,7 +224,7 @@ def finish(error: BaseException | None = None) -> None:
             session.finish_parts(error)
             session.writer.end(step=job.step, **(_describe_exception(error) if error else {}))
     for mirror in _mirrors():
-        if missing := mirror.wait(_EXIT_WAIT):
+        if missing := mirror.wait(_EXIT_WAIT, _EXIT_PATIENCE):
             mirror.complain(f"{len(missing)} files had not arrived when the job ended")
     _earlier_mirrors.clear()
 
@@ -245,7 +245,7 @@ def flush(timeout: float = 30.0) -> list[str]:
         _session.flush()
     missing = []
     for mirror in _mirrors():
-        if behind := mirror.wait(timeout):
+        if behind := mirror.wait(timeout, timeout):
             mirror.complain(f"{len(behind)} files have not arrived")
             missing += behind
     return missing

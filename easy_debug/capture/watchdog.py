@@ -31,7 +31,8 @@ class _Call:
     # On an accelerator, the event that passes once a call without a work has run.
     event: Any = None
     on_cpu: bool = True
-    after: Callable[[], None] | None = None
+    # Gloo's reduce-scatter never says that it is complete.
+    is_mute: bool = False
     next_word: float = _FIRST_WORD
 
 
@@ -72,7 +73,9 @@ class Watchdog:
             number = line["id"] = next(self._ids)
             line["time"] = round(time.time(), 3)
             self._write(line)
-            self._calls[number] = _Call((line["group"], line.get("tag")), time.monotonic())
+            self._calls[number] = _Call(
+                line["group"], time.monotonic(), is_mute=line["op"].startswith("reduce_scatter")
+            )
             self._begun = number + 1
         return number
 
@@ -121,16 +124,13 @@ class Watchdog:
     def _end(self, number: int, how: str) -> None:
         if call := self._calls.pop(number, None):
             self._write({how: number, "waited": round(time.monotonic() - call.start, 4)})
+            for earlier, other in list(self._calls.items()) if how == "done" else ():
+                if earlier < number and other.is_mute and other.on_cpu and other.group == call.group:
+                    self._end(earlier, "unseen")
 
     def _poll(self) -> None:
-        finished: list[Any] = []
-        for number, call in reversed(list(self._calls.items())):
-            how = _state(call)
-            # Some works of gloo never say that they are complete. One that a later call has passed is let go.
-            if how is None and call.work is not None and finished.count(call.group) and call.group[1] is None:
-                how = "unseen"
-            if how:
-                finished.append(call.group if how == "done" else None)
+        for number, call in list(self._calls.items()):
+            if how := _state(call):
                 self._end(number, how)
 
     def _watch(self) -> None:

@@ -13,8 +13,6 @@ from easy_debug.store import lines
 from easy_debug.store.sources import open_url
 
 _PAUSE, _LONGEST_PAUSE = 0.5, 30.0
-# How long `wait` puts up with a destination that takes nothing.
-_PATIENCE = 10.0
 
 
 class Mirror:
@@ -38,12 +36,12 @@ class Mirror:
         names = [*self._pending, *([self._index] if self._index_sent < self._index_size() else [])]
         return [f"{self.url}/{name}" for name in names]
 
-    def wait(self, timeout: float) -> list[str]:
-        """Wait while files keep arriving, and return those that have not."""
+    def wait(self, timeout: float, patience: float) -> list[str]:
+        """Return the files that have not arrived. `patience` is for a destination that takes nothing."""
         start, failures = time.monotonic(), self._failures
         while self.missing() and self._failures == failures:
             now = time.monotonic()
-            if now - start > timeout or now - max(start, self._progress) > _PATIENCE:
+            if now - start > timeout or now - max(start, self._progress) > patience:
                 break
             self._wake.set()
             time.sleep(0.02)
@@ -92,7 +90,7 @@ class Mirror:
             target = open_url(self.url)
             if not _is_object_store(target[0]):
                 target[0].makedirs(target[1], exist_ok=True)
-            self._target = target
+            self._target, self._progress = target, time.monotonic()
         fs, root = self._target
         try:
             file = open(os.path.join(self._folder, name), "rb")

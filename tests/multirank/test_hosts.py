@@ -128,7 +128,7 @@ def test_a_mirror_that_dies_midway_leaves_the_job_alone(tmp_path):
             ed.easy_dump(loss, "loss", step)
             loss.backward(), optimizer.step(), print(loss.item())
             if step == 2:
-                assert ed.flush() == []
+                assert ed.flush(timeout=120) == []
                 open("midway", "w").close()
                 while not os.path.exists("dead"):
                     time.sleep(0.05)

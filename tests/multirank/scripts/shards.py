@@ -56,8 +56,8 @@ for name in ("good", "bad", "fingerprint"):
         for key, tensor in shard_all(whole).items():
             ed.easy_dump(tensor, key, rows, level="fingerprint" if name == "fingerprint" else None)
 state = shard_all(whole)
-del state["partial"]
-dcp.save(state, checkpoint_id="checkpoint")
+# Torch cannot save uneven strided shards.
+dcp.save({key: value for key, value in state.items() if "Shard" in key}, checkpoint_id="checkpoint")
 torch.save(state["strided"], f"shard{rank}.pt")
 assert (
     ed.validate_correctness(lambda x: x * 2, lambda x: x + x)(state["strided"]).placements

@@ -1,0 +1,43 @@
+"""What `watch_collectives` costs. Runs under torchrun, and rank 0 reports."""
+
+import os
+import statistics
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from gpt import SMALL, gpt, trainer
+from timing import seconds, show
+from torch.distributed.fsdp import fully_shard
+
+import easy_debug as ed
+
+os.environ["ENABLE_EASY_DUMP"] = "1"
+dist.init_process_group("gloo")
+
+
+def both_ways(work: Callable[[], object], rounds: int, calls: int) -> list[tuple[float, float]]:
+    pairs = []
+    for _ in range(rounds + 1):
+        with ed.watch_collectives():
+            work()
+            watched = seconds(work, calls)
+        work()
+        pairs.append((watched, seconds(work, calls)))
+    return pairs[1:]
+
+
+# A group of one, on one rank: with peers, the wait for them would drown what we add.
+alone, x = dist.new_group([0]), torch.ones(4)
+if dist.get_rank() == 0:
+    added = statistics.median(a - b for a, b in both_ways(lambda: dist.all_reduce(x, group=alone), 15, 500))
+    show("`watch_collectives`, added to each collective", f"{added * 1e6:.0f} µs", "50 µs")
+
+sharded = gpt(SMALL)
+for part in (*sharded[1:-2], sharded):
+    fully_shard(part)
+for name, model in (("DDP", torch.nn.parallel.DistributedDataParallel(gpt(SMALL))), ("FSDP2", sharded)):
+    figure = statistics.median(a / b for a, b in both_ways(trainer(model, SMALL)[1], 21, 2))
+    if dist.get_rank() == 0:
+        show(f"{name} step with `watch_collectives`, 2 ranks", f"{figure:.2f}×", "1.03×")
+dist.destroy_process_group()
