@@ -43,7 +43,7 @@ def dumps() -> None:
                 lambda: torch.save(x, f"dumps/{next(numbers)}.pt"),
                 15,
                 calls,
-            )  # noqa: B023
+            )
         shutil.rmtree(folder)
 
     def python(*arguments: str) -> Any:

@@ -48,7 +48,7 @@ def compare() -> None:
             lambda: ed.compare_runs(source, baseline).assert_ok(),
             lambda: _by_hand(source, baseline),
             5,
-        )  # noqa: B023
+        )
     sharded = _run("sharded", 500, MIB, 1 + 2e-7, world=2, dim=1)
     ratio(
         "Compare across layouts, against the same bytes in one layout",

@@ -9,6 +9,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 import capturing
+import detection
 import reading
 
 ALL = {
@@ -23,7 +24,7 @@ ALL = {
             capturing.collectives,
             capturing.gpu,
         ),
-        *(reading.compare, reading.merges, reading.big_files, reading.scale),
+        *(reading.compare, reading.merges, reading.big_files, reading.scale, detection.smallest_fault),
     )
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import re
@@ -158,6 +159,14 @@ def _parsed(name: str, text: str, parse: Callable[[str], Any]) -> Any:
         return parse(text.strip())
     except EasyDebugError as error:
         raise EasyDebugError(f"{name}={text!r} cannot be understood: {error}") from None
+
+
+_encoded = functools.cache(os.environ.encodekey)
+
+
+def variable(name: str) -> str:
+    """Return a variable of the environment, or "", without the cost of a KeyError where it is not set."""
+    return os.environ[name] if _encoded(name) in _environ else ""
 
 
 def enabled() -> bool:

@@ -11,6 +11,9 @@ from easy_debug.analysis.findings import explain_into
 from easy_debug.analysis.health import code_at
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.tasks import Result, Task, run_task
+from easy_debug.core import dtypes
+from easy_debug.core.dense import Dense
+from easy_debug.core.errors import EasyDebugError
 from easy_debug.core.finding import Finding, place
 from easy_debug.core.leaves import Entry, entry_type
 from easy_debug.core.selection import Selection
@@ -48,6 +51,12 @@ class Spot(NamedTuple):
 
     def finding(self, kind: str, headline: str, ranks: list[int]) -> Finding:
         return Finding(kind, headline, self.name[1], self.leaf, self.name[0], self.step, ranks, source=self.source)
+
+
+def _sum_of_bits(dense: Dense) -> int:
+    """Exact, and the same in any order of the elements."""
+    unsigned = f"u{min(dense.raw.itemsize, 8)}"
+    return sum(int(chunk.view(unsigned).sum(dtype="u8")) for chunk in dense.raw_chunks()) % 2**64
 
 
 class Disagreement:
@@ -88,17 +97,20 @@ class Disagreement:
     def is_rearranged(self, spot: Spot, marks: dict[int, Any]) -> bool:
         """Whether two ranks hold the same numbers in another order, as shards do not by chance."""
         ranks = list({mark: rank for rank, mark in marks.items()}.values())[:2]
-        a, b = (self._leaf(spot, rank)[1] for rank in ranks)
-        if (
-            a.get("shape") != b.get("shape")
-            or not a.get("stats", {}).get("norm")
-            or not a["dtype"].startswith(("float", "bf"))
-        ):
+        found = [self._leaf(spot, rank) for rank in ranks]
+        a, b = (entry.get("stats", {}) for _, entry in found)
+        entry = found[0][1]
+        if entry_type(entry) != entry_type(found[1][1]) or not a.get("norm") or not dtypes.noise(entry["dtype"]):
             return False
-        same = all(a["stats"].get(key) == b["stats"].get(key) for key in ("min", "max"))
-        slack = 1e-5 * a["stats"]["norm"] / math.sqrt(math.prod(a["shape"]))
-        means = abs((a["stats"].get("mean") or 0) - (b["stats"].get("mean") or 0)) <= slack
-        return same and means and math.isclose(a["stats"]["norm"], b["stats"].get("norm") or 0, rel_tol=1e-6)
+        if (a.get("min"), a.get("max")) != (b.get("min"), b.get("max")):
+            return False
+        try:
+            values = [assembly.load_dense(record.stored(its)) for record, its in found]
+            return _sum_of_bits(values[0]) == _sum_of_bits(values[1])
+        except EasyDebugError:
+            slack = 1e-6 * a["norm"] / math.sqrt(math.prod(entry["shape"]))
+            means = abs((a.get("mean") or 0) - (b.get("mean") or 0)) <= slack
+            return means and math.isclose(a["norm"], b.get("norm") or 0, rel_tol=2e-6)
 
     def within_tolerance(self, spot: Spot, marks: dict[int, Any]) -> dict[int, Any]:
         """Give the commonest digest to the ranks that are within the user's tolerance of it."""

@@ -84,6 +84,7 @@ class CollectiveWatcher(Watcher):
         super().__init__()
         self.level, self._clock = level, Clock()
         self._groups: weakref.WeakKeyDictionary[Any, tuple[str, list[int], str]] = weakref.WeakKeyDictionary()
+        self._known: tuple[int, Watchdog] | None = None
         self._numbers: dict[Any, int] = {}
         self._library = torch.library.Library("c10d", "IMPL")
         # Every call passes this key on its way to any device's kernel, and no other op is touched.
@@ -117,9 +118,17 @@ class CollectiveWatcher(Watcher):
         super().close()
 
     def _watchdog(self) -> Watchdog | None:
+        step, known = self._clock.now(), self._known
+        # Settings are looked at once a step.
+        if known and known[0] == step and known[1].session is session.existing():
+            return known[1]
         settings, me = config.settings(), job.who()
+        if not selects(settings.ranks, me.rank):
+            return None
         try:
-            return session.current(settings, me).part(Watchdog) if selects(settings.ranks, me.rank) else None
+            watchdog = session.current(settings, me).part(Watchdog)
+            self._known = (step, watchdog) if me.told_by == "group" else None
+            return watchdog
         except OSError as error:
             session.failed(settings, "the log of collectives", error)
             return None
@@ -146,11 +155,11 @@ class CollectiveWatcher(Watcher):
 
     def _group(self, boxed: Any) -> tuple[str, list[int], str]:
         group = dist.ProcessGroup.unbox(boxed)
-        if group not in self._groups:
+        facts = self._groups.get(group)
+        if facts is None:
             ranks = dist.get_process_group_ranks(group)
-            # Names start again after destroy_process_group, and so do we only if the ranks did.
-            self._groups[group] = (group.group_name, ranks, pack_numbers(ranks))
-        return self._groups[group]
+            facts = self._groups[group] = (group.group_name, ranks, pack_numbers(ranks))
+        return facts
 
     def _before(self, kind: _Kind, places: dict[str, int], args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         tensors = _flat(args[kind.shared or 0])
@@ -216,8 +225,10 @@ class CollectiveWatcher(Watcher):
 
 
 def _reduction(boxed: Any) -> str | None:
-    number = boxed.op() if hasattr(boxed, "op") else None
-    return _REDUCTIONS[number] if number is not None and number < len(_REDUCTIONS) else None
+    try:
+        return _REDUCTIONS[boxed._get_method("op")()]
+    except (AttributeError, IndexError, RuntimeError):  # An older torch does not tell.
+        return None
 
 
 def _add_caller(line: dict[str, Any], now: session.Session) -> None:

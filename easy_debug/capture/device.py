@@ -82,6 +82,17 @@ def _signs(index: Index, shape: Sequence[int], cut: range, salt: int, like: Any)
     return _cached(key, make)[: len(cut)]
 
 
+def sign_matrices(rows: int, columns: int) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Return both factors of the sketch of a whole float32 matrix on the CPU, if one table holds each."""
+    if max(rows, columns) > _TABLE // 8:
+        return None
+    left, right = (
+        _signs((range(size),), (size,), range(size), salt, (torch.device("cpu"), torch.float32, width))
+        for size, salt, width in ((rows, ROW_SALT, WIDTH + 1), (columns, COLUMN_SALT, WIDTH))
+    )
+    return left.T.contiguous(), right
+
+
 def _stretches(size: int, step: int) -> list[range]:
     return [range(start, min(start + step, size)) for start in range(0, size, step)]
 

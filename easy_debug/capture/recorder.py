@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from easy_debug.capture import device, session
-from easy_debug.core import bridge, fingerprint
-from easy_debug.core.dense import Dense, norm
+from easy_debug.capture import device, quick, session
+from easy_debug.core import bridge
+from easy_debug.core.dense import Dense
 from easy_debug.core.digest import digest
 from easy_debug.core.errors import EasyDebugError
 from easy_debug.core.finding import place
@@ -27,7 +26,6 @@ from easy_debug.store.writer import NoRoomError
 # A leaf's path, a tensor or a number, and its layout where the tensor does not tell.
 Value = tuple[str, Any, Layout | None]
 _MOST_PINNED, _MOST_WAITING = 1 << 30, 20_000
-_SMALL = 4096
 
 
 def is_on_accelerator(tensor: torch.Tensor) -> bool:
@@ -88,6 +86,8 @@ class Recorder:
         if is_on_accelerator(tensor) and bridge.is_ordinary(tensor) and device.can_measure(tensor):
             self._start(item, tensor, device.entry_of(path, tensor, layout), exact)
             return
+        if not layout and quick.applies(tensor) and self._take_quickly(item, path, tensor, exact):
+            return
         for inner, leaf in flatten(bridge.from_torch(tensor)).items():
             name = f"{path}.{inner}" if path and inner else path or inner
             if not isinstance(leaf, Dense):
@@ -96,10 +96,26 @@ class Recorder:
             leaf.layout = layout
             if item.level != "fingerprint":
                 self._describe(item, tensor_entry(name, leaf), leaf)
-            elif inner or leaf.note or not (entry := _quick_fingerprint(name, tensor, leaf, exact)):
+            elif inner or leaf.note or not (entry := quick.any_fingerprint(name, tensor, leaf, exact)):
                 item.leaves.append(describe_leaf(name, leaf, "fingerprint"))
             else:
                 item.leaves.append(entry)
+
+    def _take_quickly(self, item: Item, path: str, tensor: torch.Tensor, exact: bool) -> bool:
+        """Return False, with nothing done, if the tensor needs the general way after all."""
+        entry: Entry = {"path": path, "dtype": "float32", "shape": list(tensor.shape)}
+        if item.level == "fingerprint":
+            if exact or not quick.add_fingerprint(entry, tensor):
+                return False
+        else:
+            entry["digest"] = quick.digest(tensor)
+            key = (entry["digest"], "float32", tuple(entry["shape"]))
+            known = self._known.get(key) or self._earlier.get(key) or {"stats": quick.statistics(tensor)}
+            self._known[key], entry["stats"] = known, known["stats"]
+            if item.level == "tensor":
+                item.values.append((entry, bridge.from_torch(tensor)))
+        item.leaves.append(entry)
+        return True
 
     def _describe(self, item: Item, entry: Entry, dense: Dense, append: bool = True) -> None:
         if not dense.raw.flags.c_contiguous:
@@ -198,23 +214,3 @@ class Recorder:
     def event(self, kind: str, **fields: Any) -> None:
         with contextlib.suppress(OSError):
             self._session.writer.event(kind, **fields)
-
-
-def _quick_fingerprint(path: str, tensor: torch.Tensor, dense: Dense, exact: bool) -> Entry | None:
-    """Use torch's threads for a finite tensor on the CPU. Others are left to the reference."""
-    if not (tensor.is_cpu and tensor.layout is torch.strided and device.can_measure(tensor)) or tensor.is_neg():
-        return None
-    entry = tensor_entry(path, dense)
-    with bridge.unobserved():
-        drawn = device.sketch(tensor, dense.layout).numpy()
-    if exact or dense.size <= _SMALL or dense.dtype != "float32":
-        entry["stats"] = statistics(dense)
-    else:
-        entry["stats"] = {"norm": math.hypot(*map(norm, dense.raw_chunks(1 << 20)))}
-    length = entry["stats"].get("norm")
-    if length is None or not math.isfinite(length) or "nan" in entry["stats"] or not np.isfinite(drawn).all():
-        return None
-    if exact or dense.size <= _SMALL:
-        entry["digest"] = fingerprint.exact_digest(dense)
-    entry["sketch"] = fingerprint.encode_sketch(drawn, length)
-    return entry

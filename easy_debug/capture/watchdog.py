@@ -71,7 +71,7 @@ class Watchdog:
             if self._calls:
                 self._poll()
             number = line["id"] = next(self._ids)
-            line["time"] = round(time.time(), 3)
+            line["time"] = time.time_ns() // 1_000_000 / 1000
             self._write(line)
             self._calls[number] = _Call(
                 line["group"], time.monotonic(), is_mute=line["op"].startswith("reduce_scatter")
@@ -89,8 +89,10 @@ class Watchdog:
             is_cuda = bool(tensors) and tensors[0].is_cuda
             if is_cuda and torch.cuda.is_current_stream_capturing():
                 return self._end(number, "unseen")
-            with contextlib.suppress(RuntimeError, TypeError):
+            try:
                 call.work = None if boxed is None else dist.Work.unbox(boxed)
+            except (RuntimeError, TypeError):  # A backend may return an empty one.
+                call.work = None
             if call.work is not None:
                 if after:
                     self._results[id(call.work)] = (call.work, after)
@@ -123,7 +125,7 @@ class Watchdog:
 
     def _end(self, number: int, how: str) -> None:
         if call := self._calls.pop(number, None):
-            self._write({how: number, "waited": round(time.monotonic() - call.start, 4)})
+            self._write({how: number, "waited": (time.monotonic() - call.start) // 1e-4 / 10_000})
             for earlier, other in list(self._calls.items()) if how == "done" else ():
                 if earlier < number and other.is_mute and other.on_cpu and other.group == call.group:
                     self._end(earlier, "unseen")

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -31,14 +29,22 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide our own torch calls from autograd, autocast, selective checkpointing and `watch_ops`."""
-    import torch
+class unobserved:
+    """Hides our own torch calls from autograd, autocast, selective checkpointing and `watch_ops`."""
 
-    with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():  # noqa: SIM117
-        with torch.no_grad():
-            yield
+    # By hand, without contextlib, as this runs for every tensor.
+    def __enter__(self) -> None:
+        native = sys.modules["torch"]._C
+        self._grad = native.is_grad_enabled()
+        self._guards = native._DisableTorchDispatch(), native._DisableAutocast(), native.DisableTorchFunction()
+        for guard in self._guards:
+            guard.__enter__()
+        native._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        sys.modules["torch"]._C._set_grad_enabled(self._grad)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
 
 
 def placement_name(placement: Any) -> str:

@@ -79,7 +79,11 @@ def sketch(dense: Dense, layout: Layout | None) -> np.ndarray:
 def encode_sketch(values: np.ndarray, norm: float | None) -> str:
     """Divided by the norm, so that float32 holds any tensor's, and followed by a CRC."""
     with np.errstate(all="ignore"):
-        data = (values / np.float64(norm or 1.0)).astype("<f4").tobytes()
+        return encode_scaled(values / np.float64(norm or 1.0))
+
+
+def encode_scaled(values: np.ndarray) -> str:
+    data = values.astype("<f4", copy=False).tobytes()
     return base64.b64encode(data + zlib.crc32(data).to_bytes(4, "little")).decode()
 
 

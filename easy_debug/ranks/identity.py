@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import multiprocessing
-import os
 import sys
 from typing import Any, NamedTuple
+
+from easy_debug import config
 
 # Slurm gives its batch and interactive shells step ids from here up.
 _NOT_A_STEP = 0xFFFFFFF0
@@ -41,7 +42,7 @@ def spawn_index() -> int | None:
 
 
 def _number(name: str) -> int | None:
-    text = os.environ.get(name, "")
+    text = config.variable(name)
     return int(text) if text.isdecimal() else None
 
 

@@ -120,7 +120,8 @@ def _flat_state(name: str, wrapper: Any, gradients: bool) -> Iterator[State]:
         return
     for fqn, shape, info in zip(flat._fqns, flat._shapes, flat._shard_param_infos):
         start, size = (info.offset_in_shard, info.numel_in_shard) if info.in_shard else (0, 0)
-        layout = {"kind": "flat", "shape": list(shape), "offset": info.intra_param_start_idx or 0}
+        offset = info.intra_param_start_idx if info.in_shard else shape.numel()
+        layout = {"kind": "flat", "shape": list(shape), "offset": offset}
         clean = ".".join(part for part in fqn.split(".") if part not in _INNER)
         yield join(name, clean), shard.detach()[start : start + size], layout
 

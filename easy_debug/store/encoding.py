@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import math
 import pickle
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +21,8 @@ from easy_debug.core.leaves import Entry, describe_leaf
 from easy_debug.core.nested import CLASS_KEY, SCALARS, flatten, map_dense, normalise, stable_repr
 from easy_debug.store.files import parse
 from easy_debug.store.formats.torch_writer import torch_file
+
+_WORTH_A_THREAD = 4 << 20
 
 
 @dataclass
@@ -66,17 +71,43 @@ def _for_torch(dense: Dense) -> Any:
     return (dense.raw if dense.raw.dtype.kind in "SU" else dense.raw.astype(str)).tolist()
 
 
+def _describe_payload(dense: Dense, payload: np.ndarray) -> Entry:
+    if not (dense.raw.flags.c_contiguous and dense.is_tensor):
+        compact = Dense(payload.view(dtypes.RAW[dense.dtype]).reshape(dense.shape), dense.dtype, is_tensor=True)
+        compact.device, compact.layout = dense.device, dense.layout
+        dense = compact
+    return describe_leaf("", dense)
+
+
+def _side_by_side(first: Callable[[], Any], second: Callable[[], Any], size: int) -> tuple[Any, Any]:
+    """Run two passes over `size` bytes, at once if that is worth a thread."""
+    results: list[Any] = []
+
+    def run_first() -> None:
+        with contextlib.suppress(Exception):  # It runs again below, where the caller sees the error.
+            results.append(first())
+
+    if size < _WORTH_A_THREAD:
+        return first(), second()
+    thread = threading.Thread(target=run_first)
+    with contextlib.suppress(RuntimeError):  # None starts while the interpreter ends.
+        thread.start()
+    other = second()
+    if thread.ident:
+        thread.join()
+    return results[0] if results else first(), other
+
+
 def _torch(tree: Any) -> Encoded:
     leaves = flatten(tree)
     tensors = {id(leaf): leaf for leaf in leaves.values() if isinstance(leaf, Dense) and leaf.note != "list"}
     payloads = [_payload(dense) for dense in tensors.values()]
-    parts, offsets = torch_file(tree, list(tensors.values()), payloads)
-    described = {}
-    for (key, dense), payload, offset in zip(tensors.items(), payloads, offsets):
-        # Described from the bytes that are written, which are contiguous now.
-        compact = Dense(payload.view(dtypes.RAW[dense.dtype]).reshape(dense.shape), dense.dtype, is_tensor=True)
-        compact.device, compact.layout = dense.device, dense.layout
-        described[key] = describe_leaf("", compact) | {"offset": offset}
+    (parts, offsets), found = _side_by_side(
+        lambda: torch_file(tree, list(tensors.values()), payloads),
+        lambda: list(map(_describe_payload, tensors.values(), payloads)),
+        sum(map(len, payloads)),
+    )
+    described = {key: entry | {"offset": offset} for key, entry, offset in zip(tensors, found, offsets)}
     entries = [
         described[id(leaf)] | {"path": path} if id(leaf) in described else describe_leaf(path, leaf)
         for path, leaf in leaves.items()
@@ -140,6 +171,8 @@ def _pickled(value: Any) -> Encoded:
 
 
 def encode(value: Any) -> Encoded:
+    if bridge.is_tensor(value) and bridge.is_ordinary(value):
+        return _torch(bridge.from_torch(value))
     if bridge.is_tensor(value) or isinstance(value, (dict, list, tuple)):
         kinds: list[bool] = []
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import pickle
 import struct
 import zlib
@@ -17,6 +19,7 @@ _STORAGES = {
 }
 _UNTYPED = b"ctorch.storage\nUntypedStorage\n"
 _NO_HOOKS = b"\x89ccollections\nOrderedDict\n)R"
+_VERSION_AND_DATE = struct.pack("<HHHHH", 45, 0, 0, 0, 33)
 _ALIGNMENT = 64
 _ZIP64_FROM = 0xFFFFFFFF
 
@@ -35,12 +38,14 @@ def _text(value: str) -> bytes:
     return struct.pack("<cI", b"X", len(data)) + data
 
 
-def _tensor(dense: Dense, key: int) -> bytes:
+@functools.lru_cache(maxsize=1024)
+def _tensor(dtype: str, shape: tuple[int, ...], size: int, key: int) -> bytes:
+    """`size` is in bytes."""
     strides, stride = [], 1
-    for size in reversed(dense.shape):
+    for length in reversed(shape):
         strides.append(_integer(stride))
-        stride *= max(size, 1)
-    typed = _STORAGES.get(dense.dtype)
+        stride *= max(length, 1)
+    typed = _STORAGES.get(dtype)
     return b"".join(
         [
             b"ctorch._utils\n_rebuild_tensor_v2\n((" if typed else b"ctorch._utils\n_rebuild_tensor_v3\n((",
@@ -48,14 +53,14 @@ def _tensor(dense: Dense, key: int) -> bytes:
             typed or _UNTYPED,
             _text(str(key)),
             b"X\x03\0\0\0cpu",
-            _integer(dense.size if typed else dense.raw.nbytes),
+            _integer(math.prod(shape) if typed else size),
             b"tQK\0(",
-            *map(_integer, dense.shape),
+            *map(_integer, shape),
             b"t(",
             *reversed(strides),
             b"t",
             _NO_HOOKS,
-            b"" if typed else f"ctorch\n{dense.dtype}\n".encode(),
+            b"" if typed else f"ctorch\n{dtype}\n".encode(),
             b"tR",
         ]
     )
@@ -65,7 +70,7 @@ def _emit(tree: Any, keys: dict[int, int], out: list[bytes]) -> None:
     """Pickle a tree with only the opcodes that `weights_only=True` accepts."""
     kind = type(tree)
     if kind is Dense:
-        out.append(_tensor(tree, keys[id(tree)]))
+        out.append(_tensor(tree.dtype, tree.shape, tree.raw.nbytes, keys[id(tree)]))
     elif kind in (dict, list, tuple):
         out.append(b"}(" if kind is dict else b"](" if kind is list else b"(")
         for child in (part for pair in tree.items() for part in pair) if kind is dict else tree:
@@ -85,6 +90,19 @@ def _emit(tree: Any, keys: dict[int, int], out: list[bytes]) -> None:
         out.append({None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}[tree])
 
 
+@functools.lru_cache(maxsize=1024)
+def _headers(name: bytes, size: int, position: int) -> tuple[bytes, bytes]:
+    """Return what follows the CRC in a member's own header, and in its entry of the directory."""
+    large = size >= _ZIP64_FROM or position >= _ZIP64_FROM
+    sizes = struct.pack("<IIH", *[0xFFFFFFFF if large else size] * 2, len(name))
+    extra = struct.pack("<HHQQ", 1, 16, size, size) if large else b""
+    padding = -(position + 34 + len(name) + len(extra)) % _ALIGNMENT
+    extra += struct.pack("<2sH", b"FB", padding) + b"Z" * padding
+    wide = struct.pack("<HHQQQ", 1, 24, size, size, position) if large else b""
+    tail = struct.pack("<HHHHII", len(wide), 0, 0, 0, 0, 0xFFFFFFFF if large else position)
+    return sizes + struct.pack("<H", len(extra)) + name + extra, sizes + tail + name + wide
+
+
 def torch_file(tree: Any, tensors: list[Dense], payloads: list[np.ndarray]) -> tuple[list[Any], list[int]]:
     """Return the file as parts to write, and the offset of each tensor's payload."""
     out = [b"\x80\x02"]
@@ -96,16 +114,10 @@ def torch_file(tree: Any, tensors: list[Dense], payloads: list[np.ndarray]) -> t
     parts: list[Any] = []
     directory, offsets, position = [], [], 0
     for name, data in members:
-        size, crc = len(data), zlib.crc32(data)
-        large = size >= _ZIP64_FROM or position >= _ZIP64_FROM
-        sizes = struct.pack("<HHHHHIIIH", 45, 0, 0, 0, 33, crc, *[0xFFFFFFFF if large else size] * 2, len(name))
-        extra = struct.pack("<HHQQ", 1, 16, size, size) if large else b""
-        padding = -(position + 34 + len(name) + len(extra)) % _ALIGNMENT
-        extra += struct.pack("<2sH", b"FB", padding) + b"Z" * padding
-        header = b"PK\x03\x04" + sizes + struct.pack("<H", len(extra)) + name + extra
-        wide = struct.pack("<HHQQQ", 1, 24, size, size, position) if large else b""
-        tail = struct.pack("<HHHHII", len(wide), 0, 0, 0, 0, 0xFFFFFFFF if large else position)
-        directory.append(b"PK\x01\x02\x2d\0" + sizes + tail + name + wide)
+        size, start = len(data), _VERSION_AND_DATE + zlib.crc32(data).to_bytes(4, "little")
+        own, listed = _headers(name, size, position)
+        header = b"PK\x03\x04" + start + own
+        directory.append(b"PK\x01\x02\x2d\0" + start + listed)
         parts += (header, data)
         offsets.append(position + len(header))
         position += len(header) + size

@@ -1,0 +1,72 @@
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from launching import PROJECT, TIME_OUT, python
+
+import easy_debug as ed
+from easy_debug import config
+from easy_debug.cli.arguments import parse
+
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+# A finding is what most of these commands are meant to show.
+PRELUDE = 'set -e; easy-debug() { command easy-debug "$@" || [ $? = 1 ]; }\n'
+
+
+def blocks(page, *languages):
+    return [
+        block
+        for block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+        if block[0] in languages
+    ]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "bash", "python")], ids=lambda page: page.name
+)
+def test_the_commands_and_code_of_a_page_run(page):
+    for folder in ("distributed", "examples"):
+        Path(folder).symlink_to(PROJECT / folder)
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "OMP_NUM_THREADS": "1",
+    }
+    for language, text in blocks(page, "bash", "python"):
+        command = ["bash", "-c", PRELUDE + text] if language == "bash" else [sys.executable, "-c", text]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIME_OUT)
+        assert done.returncode == 0, f"{text}\n{done.stdout[-2000:]}\n{done.stderr[-3000:]}"
+
+
+def test_the_commands_that_need_a_cluster_have_real_flags():
+    lines = [line for page in PAGES for _, text in blocks(page, "sh") for line in text.splitlines()]
+    commands = [match[1] for line in lines if (match := re.search(r"(?:^easy-debug|-m easy_debug) (.*)", line))]
+    assert len([parse(shlex.split(command, comments=True)) for command in commands]) > 8
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            assert not anchor or anchor in [
+                h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            ]
+
+
+def test_every_export_and_setting_is_in_the_reference():
+    reference = (PROJECT / "docs/reference.md").read_text()
+    assert [name for name in (*ed.__all__, *config._NAMES) if f"`{name}" not in reference] == []
+    assert all(getattr(ed, name) for name in ed.__all__)
+
+
+def test_the_examples_show_what_they_say():
+    assert "<Record dump 'layer1/activation', step 100" in python(PROJECT / "examples/basic_usage.py").stdout
+    assert "a NaN begins at step 4" in python(PROJECT / "examples/training_loop.py").stdout
+    verdicts = re.findall(
+        "^(CLOSE|DIFFERENT  output of 1)", python(PROJECT / "examples/comparison_workflow.py").stdout, re.MULTILINE
+    )
+    assert verdicts == ["CLOSE", "DIFFERENT  output of 1"]

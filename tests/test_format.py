@@ -1,0 +1,97 @@
+"""What a release stored must open in every later one. Add a folder to tests/formats for each new version."""
+
+import re
+import struct
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from launching import PROJECT
+from recording import cli, mlp, record, train, where
+
+import easy_debug as ed
+from easy_debug.core import fingerprint
+from easy_debug.core.dense import Dense
+from easy_debug.core.digest import digest
+from easy_debug.store import lines
+from easy_debug.store.formats import torch_writer
+
+SAMPLES = Path(__file__).parent / "formats"
+VALUES = {
+    "tensor": torch.arange(6.0).view(2, 3).bfloat16(),
+    "array": np.arange(3),
+    "json": {"a": [1]},
+    "pickle": {1: (2,)},
+    "text": 0.5,
+}
+
+
+def sample_job(rank):
+    """What made the samples, on two ranks."""
+    model = mlp()[2]
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for name, value in VALUES.items():
+        ed.easy_dump(value, name)
+    ed.easy_dump(VALUES["tensor"], "fingerprint", level="fingerprint")
+    with ed.watch(model, optimizer, phases=["input", "output", "grad", "optimizer"]):
+        train(model, optimizer, 1, lambda _: torch.ones(1, 16))
+    ed.easy_dump(torch.tensor([1.0, 2.0 + rank]), "odd", layout="replicated")
+
+
+def test_the_current_version_has_a_sample():
+    assert (SAMPLES / f"version_{lines.VERSION}").is_dir()
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.iterdir()), ids=lambda path: path.name)
+def test_a_stored_run_opens_whole(sample):
+    run = ed.open_run(sample)
+    assert (run.ranks, run.steps, len(run.records())) == ([0, 1], [0, 1], 24)
+    for name, value in VALUES.items():
+        assert repr(run.records(name, rank=1)[0].load()) == repr(value)
+    assert run.records("", phase="input")[0].load().equal(torch.ones(1, 16))
+    report = ed.check(sample)
+    assert where(report) == ("replica", "odd", "", 1, [0, 1]) and report.warnings == []
+    ed.compare_runs(
+        record("now", sample_job, 2), sample, include="tensor|array|json|pickle|text|fingerprint|odd|optimizer"
+    ).assert_ok()
+    assert cli("merge", sample, "-o", "merged").status == 0
+
+
+def test_the_fingerprint_follows_the_format_page():
+    def mix(position, salt):
+        z = (position + (salt << 60) + 0x9E3779B97F4A7C15) % 2**64
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+        return z ^ z >> 31
+
+    x = np.arange(6, dtype="<f4").reshape(2, 3)
+    left, right = (
+        np.array([[1 - 2 * (mix(i, salt) >> k & 1) for k in range(16)] + [1] for i in range(n)])
+        for n, salt in ((2, 1), (3, 2))
+    )
+    sketch = (left.T @ x @ right[:, :16]).astype(int)
+    words = sum(word * (mix(at, 3) | 1) for at, word in enumerate(struct.unpack("<6i", x.tobytes())))
+    exact = f"w{words * (mix(0, 4) | 1) % 2**64:016x}"
+    assert (
+        np.array_equal(fingerprint.sketch(Dense(x), None), sketch) and fingerprint.exact_digest(Dense(x)) == exact
+    )
+    quoted = re.findall("`(.*?)`", (PROJECT / "docs/format.md").read_text().partition("Test vector")[2])
+    assert {
+        f"{mix(0, 1):016x}",
+        f"{mix(1, 2):016x}",
+        exact,
+        digest(Dense(x)),
+        *(" ".join(map(str, sketch[n])) for n in (0, 16)),
+    } <= set(quoted)
+
+
+def test_a_file_too_large_for_plain_zip_opens_with_torch(on):
+    torch_writer._headers.cache_clear()
+    on.setattr(torch_writer, "_ZIP64_FROM", 300)
+    path = ed.easy_dump([torch.arange(99.0), torch.ones(2)])
+    torch_writer._headers.cache_clear()
+    assert zipfile.ZipFile(path).testzip() is None and torch.load(path, weights_only=True)[0].equal(
+        torch.arange(99.0)
+    )

@@ -1,0 +1,34 @@
+"""Private names of torch and Python that we rely on. One that moves fails here, by name."""
+
+import pkgutil
+
+import pytest
+
+NAMES = """
+    torch._C:_DisableTorchDispatch torch._C:_DisableAutocast torch._C:DisableTorchFunction torch._C:_set_grad_enabled
+    torch._C:_dispatch_keys torch._C:_dispatch_keyset_full_after torch._C:_is_any_autocast_enabled
+    torch._C:_current_graph_task_id torch._C:_current_autograd_node torch._C:_autograd._get_sequence_nr
+    torch.utils._python_dispatch:TorchDispatchMode torch.utils._pytree:tree_map_only torch:library.Library._destroy
+    torch.nn.parallel:DistributedDataParallel._active_ddp_module torch.distributed.fsdp:FSDPModule._get_fsdp_state
+    torch.distributed.fsdp:FullyShardedDataParallel._handle torch.distributed:Work.unbox torch.distributed:ProcessGroup.unbox
+    torch.distributed.distributed_c10d:_get_default_store torch.distributed.distributed_c10d:_get_process_group_store
+    torch.distributed.pipelining:PipelineStage.forward_one_chunk torch._dynamo.eval_frame:_debug_get_cache_entry_list
+    torch._dynamo.utils:graph_break_reasons torch._dynamo.symbolic_convert:InstructionTranslator.current_tx
+    os:environ._data threading:_register_atexit pickle:_Unpickler
+"""
+
+
+@pytest.mark.parametrize("name", NAMES.split())
+def test_a_private_name_is_where_we_expect_it(name):
+    module, _, path = name.partition(":")
+    owner, _, last = path.rpartition(".")
+    assert hasattr(pkgutil.resolve_name(f"{module}:{owner}"), last)
+
+
+def test_every_op_of_c10d_is_watched():
+    import torch
+
+    from easy_debug.capture.collectives import _KINDS
+
+    ops = {name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")}
+    assert ops - {"check_for_nan"} == set(_KINDS)
