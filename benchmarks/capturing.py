@@ -132,7 +132,7 @@ def size() -> None:
         step()
     stored = {}
     for record in ed.open_run(folder).records():
-        for entry in record.leaves:
+        for entry in (entry for entry in record.leaves if "sketch" in entry):
             stored[entry["sketch"]] = stored_size(entry) // 2 * (1 if record.phase in ("param", "grad") else 8)
     written = sum(path.stat().st_size for path in Path(folder).iterdir())
     note = f"{written / 1e6:.2f} MB against {sum(stored.values()) / 1e9:.1f} GB of distinct bfloat16 tensors, counted from their shapes"

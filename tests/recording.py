@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
@@ -41,6 +42,11 @@ def record(name, script, world=1, ranks=None, **settings):
             torch.manual_seed(0)
             script(rank)
     return folder
+
+
+def needs_torch(version):
+    if torch.__version__ < version:
+        pytest.skip(f"needs torch {version}")
 
 
 def numbers(*shape, seed=0):

@@ -14,7 +14,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from launching import python, script
-from recording import cli, numbers, record, recording
+from recording import cli, needs_torch, numbers, record, recording
 
 import easy_debug as ed
 from easy_debug import easy_dump
@@ -133,6 +133,7 @@ def test_each_kind_of_value_opens_with_its_stock_loader(on, value, suffix, load)
 @pytest.mark.parametrize("name", unusual_values())
 @pytest.mark.parametrize("level", ["tensor", "fingerprint", "stats"])
 def test_every_value_is_recorded_and_equals_itself(name, level):
+    needs_torch("2.6" if name in ("unsigned", "odd keys") else "2.4")  # For its own loader.
     a, b = (
         record(run, lambda rank: easy_dump(unusual_values()[name], "x"), strict=1, level=level) for run in "ab"
     )

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from launching import python, started
-from recording import cli, numbers
+from recording import cli, needs_torch, numbers
 from test_dump import unusual_values
 
 import easy_debug as ed
@@ -100,6 +100,7 @@ def test_checkpoints_that_are_sharded_differently_compare_by_name():
 
 @pytest.mark.parametrize("name", unusual_values())
 def test_what_torch_saves_reads_as_the_value_it_was(name):
+    needs_torch("2.6" if name in ("unsigned", "jagged") else "2.4")
     value = unusual_values()[name]
     saved(value, "x.pt")
     assert cli("view", "x.pt").status == cli("compare", "x.pt", "x.pt").status == 0

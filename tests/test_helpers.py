@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from recording import mlp, numbers
+from recording import mlp, needs_torch, numbers
 
 import easy_debug as ed
 
@@ -87,6 +87,8 @@ def test_debug_info_shows_traced_scripted_exported_and_fx_graphs():
 
 
 def test_debug_info_shows_each_compiled_variant_and_the_graph_breaks():
+    needs_torch("2.13")
+
     def broken(x):
         x = x.sin()
         print(end="")

@@ -3,6 +3,7 @@
 import pkgutil
 
 import pytest
+from recording import needs_torch
 
 NAMES = """
     torch._C:_DisableTorchDispatch torch._C:_DisableAutocast torch._C:DisableTorchFunction torch._C:_set_grad_enabled
@@ -20,6 +21,7 @@ NAMES = """
 
 @pytest.mark.parametrize("name", NAMES.split())
 def test_a_private_name_is_where_we_expect_it(name):
+    needs_torch("2.6" if "FSDPModule" in name else "2.4")
     module, _, path = name.partition(":")
     owner, _, last = path.rpartition(".")
     assert hasattr(pkgutil.resolve_name(f"{module}:{owner}"), last)

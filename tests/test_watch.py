@@ -7,9 +7,9 @@ import weakref
 import pytest
 import torch
 from launching import python, script
-from recording import cli, mlp, numbers, record, recording, train, where
+from recording import cli, mlp, needs_torch, numbers, record, recording, train, where
 from torch import nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 import easy_debug as ed
 
@@ -33,6 +33,9 @@ class Awkward(nn.Module):
 
 
 def selective(module, x):
+    needs_torch("2.5")
+    from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
     def policy(_, op, *args, **kwargs):
         return CheckpointPolicy.MUST_SAVE if "mm" in str(op) else CheckpointPolicy.PREFER_RECOMPUTE
 

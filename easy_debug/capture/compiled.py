@@ -1,15 +1,16 @@
 """`easy_dump` inside torch.compile: an op with an ordered effect, which no backend drops or moves."""
 
-from __future__ import annotations
-
+import typing
 from typing import Any
 
 import torch
 from torch.utils import _pytree
 
 from easy_debug.capture import dump
-from easy_debug.core import bridge
-from easy_debug.core.errors import EasyDebugError
+
+_DTENSOR: Any = ()
+if torch.distributed.is_available():
+    from torch.distributed._tensor import DTensor as _DTENSOR
 
 # Of each call in a graph: the value with gaps for its tensors and numbers, and the other arguments.
 _sites: list[tuple[Any, ...]] = []
@@ -17,7 +18,7 @@ _TENSOR, _NUMBER = "<easy_debug tensor>", "<easy_debug number>"
 
 
 @torch.library.custom_op("easy_debug::dump", mutates_args=())
-def _dump(tensors: list[torch.Tensor], numbers: list[int], site: int) -> None:
+def _dump(tensors: typing.Sequence[torch.Tensor], numbers: typing.Sequence[int], site: int) -> None:
     arguments, caller = _sites[site]
     fill = {_TENSOR: iter(tensors), _NUMBER: iter(numbers)}
     filled = _pytree.tree_map(
@@ -55,7 +56,7 @@ def _register(*arguments: Any) -> int:
 
 def _with_gaps(value: Any, tensors: list[Any], numbers: list[Any]) -> Any:
     if isinstance(value, torch.Tensor):
-        tensors.append((value.to_local() if bridge.is_dtensor(value) else value).detach())
+        tensors.append(value)
         return _TENSOR
     # As arguments of the op, numbers that change from step to step do not compile the graph again.
     if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
@@ -72,13 +73,12 @@ def _with_gaps(value: Any, tensors: list[Any], numbers: list[Any]) -> Any:
 def dump_in_graph(
     value: Any, keys: Any, step: Any, formatter: Any, ranks: Any, layout: Any, group: Any, level: Any
 ) -> None:
-    if formatter is not None and not callable(formatter):
-        raise EasyDebugError("value_formatter must be a function")
     tensors: list[Any] = []
     numbers: list[Any] = []
-    if layout is None and isinstance(value, torch.Tensor) and bridge.is_dtensor(value):
-        layout = "local"
     value, keys, step = _with_gaps((value, keys, step), tensors, numbers)
-    torch.ops.easy_debug.dump(
-        tensors, numbers, _register(value, keys, step, formatter, ranks, layout, group, level)
-    )
+    plain = []
+    for tensor in tensors:
+        if isinstance(tensor, _DTENSOR):  # The op cannot take one, nor carry its placements.
+            tensor, layout = tensor.to_local(), layout or "local"
+        plain.append(tensor.detach())
+    torch.ops.easy_debug.dump(plain, numbers, _register(value, keys, step, formatter, ranks, layout, group, level))

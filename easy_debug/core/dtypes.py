@@ -75,7 +75,7 @@ def decode(raw: np.ndarray, dtype: str) -> np.ndarray:
         raw = raw.astype(raw.dtype.newbyteorder("="))
     if dtype == "bfloat16":
         wide = raw.astype(np.uint32)
-        wide <<= 16
+        wide <<= np.uint32(16)
         return wide.view(np.float32)
     if dtype == "float16":
         return raw.astype(np.float32)

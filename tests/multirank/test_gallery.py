@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from launching import PROJECT
 
+pytest.importorskip("torch", "2.6", "the gallery uses the public FSDP2")
 sys.path.append(str(PROJECT / "distributed"))
 import gallery
 from faults import FAULTS

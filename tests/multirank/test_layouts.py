@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 from launching import PROJECT, SCRIPTS, python, script, torchrun
-from recording import cli, record, where
+from recording import cli, needs_torch, record, where
 
 import easy_debug as ed
 from easy_debug.easy_compare import load_file
@@ -12,6 +12,7 @@ sys.path.append(str(PROJECT / "distributed"))
 
 
 def test_real_dtensors_on_a_3_by_2_mesh_and_the_other_fsdp_wrappers():
+    needs_torch("2.6")
     from jobs import Job
 
     python(*torchrun(6), SCRIPTS / "shards.py", EASY_DUMP_STRICT=1)
