@@ -135,7 +135,7 @@ def size() -> None:
         for entry in (entry for entry in record.leaves if "sketch" in entry):
             stored[entry["sketch"]] = stored_size(entry) // 2 * (1 if record.phase in ("param", "grad") else 8)
     written = sum(path.stat().st_size for path in Path(folder).iterdir())
-    note = f"{written / 1e6:.2f} MB against {sum(stored.values()) / 1e9:.1f} GB of distinct bfloat16 tensors, counted from their shapes"
+    note = f"{written / 1e6:.2f} MB against {sum(stored.values()) / 1e9:.1f} GB of distinct bfloat16 tensors, by their shapes"
     show(
         "Size of a fingerprinted step, GPT-2 124M, 8 × 1024",
         f"1/{sum(stored.values()) // written:,}",

@@ -71,6 +71,7 @@ _prepare_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def set_run_id(run_id: str) -> None:
     """Name the folder of the run that later records go to."""
     _job.chosen = _config.parse_run_id(str(run_id))
+    _job.forget_other_runs_steps()
 
 
 def get_run_id() -> str:

@@ -109,6 +109,17 @@ def test_another_shape_is_said():
     assert where(report) == ("shape", "x", "", 0, [1])
 
 
+def test_a_rank_that_no_dump_was_meant_for_is_not_lost():
+    assert ed.compare_ranks(record("run", lambda rank: easy_dump(1, "x", ranks=[0, 1]), 3)).verdict == "identical"
+
+
+def test_a_layout_that_matches_nothing_is_a_warning():
+    assert (
+        "'wieghts' applied to nothing"
+        in ed.compare_ranks(record("run", job(), 2), layout={"wieghts": "local"}).warnings[0]
+    )
+
+
 def test_an_absent_rank_or_nothing_to_compare_is_never_a_pass():
     run = record("run", job(), 4)
     shutil.rmtree(run / "rank_00003")

@@ -358,3 +358,29 @@ def test_a_dask_cluster_gives_the_same_report_and_may_lose_a_worker():
         client.register_plugin(DiesOnce())
         ran = cli("compare", *runs, "--json", "--dask", cluster.scheduler_address)
     assert os.path.exists(marker) and ran.json == cli("compare", *runs, "--json").json
+
+
+def test_an_equal_bfloat16_dump_does_not_excuse_a_float32_one():
+    def run(scale):
+        return lambda rank: (easy_dump(numbers(9).bfloat16(), "other"), easy_dump(numbers(99) * scale, "x"))
+
+    assert where(ed.compare_runs(record("a", run(1.008), 2), record("b", run(1))))[:2] == ("value", "x")
+
+
+def test_damage_is_named_across_layouts_too():
+    source = record("a", lambda rank: easy_dump(torch.tensor(1.0 + rank), "loss"), 2)
+    next(source.glob("rank_00001/*.pt")).unlink()
+    report = ed.compare_runs(source, record("b", lambda rank: easy_dump(torch.tensor(1.5), "loss")))
+    assert report.verdict == "inconclusive" and "is missing" in report.warnings[0]
+
+
+def test_calls_that_only_one_rank_makes_pair_with_those_of_one_process():
+    def run(rank):
+        model = mlp().eval()
+        optimizer = torch.optim.SGD(model.parameters())
+        with ed.watch(model, optimizer), torch.no_grad():
+            for token in range(3 * (rank == 0)):
+                model(numbers(1, 8, seed=token))
+        easy_dump(1, "done")
+
+    ed.compare_runs(record("a", run, 2), record("b", run)).assert_ok()

@@ -55,6 +55,7 @@ def test_the_page_leads_with_the_finding_and_shows_its_tensor_on_a_click(visit):
     page = visit()
     assert page.inner_text("h1") == "DIFFERENT output of 1 differs on rank 1 at step 0"
     assert page.locator(".tensor").count() == 0 and page.locator("#errors svg, #map svg").count() == 2
+    assert (page.locator("#map rect.wrong").count(), page.locator("#map rect").count()) == (4, 6)
     page.click("#first")
     page.wait_for_selector(".tensor svg")
     assert page.locator(".tensor svg").count() == 2 and "model(batch(step))" in page.inner_text(".tensor pre")

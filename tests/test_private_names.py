@@ -15,7 +15,7 @@ NAMES = """
     torch.distributed.distributed_c10d:_get_default_store torch.distributed.distributed_c10d:_get_process_group_store
     torch.distributed.pipelining:PipelineStage.forward_one_chunk torch._dynamo.eval_frame:_debug_get_cache_entry_list
     torch._dynamo.utils:graph_break_reasons torch._dynamo.symbolic_convert:InstructionTranslator.current_tx
-    os:environ._data threading:_register_atexit pickle:_Unpickler
+    torch.jit._recursive:create_script_module os:environ._data threading:_register_atexit pickle:_Unpickler
 """
 
 

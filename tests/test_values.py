@@ -73,6 +73,14 @@ def test_a_difference_explains_itself(a, b, said):
     assert not equal and said in message
 
 
+@pytest.mark.parametrize("mask", [-1e4, -1e9, torch.finfo(torch.float32).min])
+def test_a_finite_mask_does_not_hide_the_values_between(mask):
+    scores = X + torch.full_like(X, mask).triu(1)
+    assert compare_values(scores * (1 - 1e-7), scores)[0]
+    assert not compare_values(scores + torch.full_like(X, 0.01).tril(), scores)[0]
+    assert not compare_values(X + torch.full_like(X, mask / 1.05).triu(1), scores)[0]
+
+
 def test_flags_set_the_tolerance():
     assert compare_values(X * 1.01, X, rtol=0.02)[0] and not compare_values(X * 1.01, X, rtol=0.005)[0]
     assert compare_values(X + 0.01, X, atol=0.02)[0]

@@ -196,13 +196,52 @@ def test_nothing_is_kept_alive_and_closing_removes_every_hook(on):
     assert not hooks._global_optimizer_pre_hooks and torch.amp.GradScaler.step is scaler_step
 
 
-def test_a_watched_model_can_be_copied_and_pickled():
+def test_a_watched_model_can_be_copied_pickled_and_scripted():
     model = mlp()
     with recording("run") as run, ed.watch(model, phases=["output"]):
-        torch.save(model, io.BytesIO())
-        copy.deepcopy(model)(numbers(1, 8))
+        torch.save(model, file := io.BytesIO())
+        for other in (
+            copy.deepcopy(model),
+            torch.jit.script(model),
+            torch.jit.trace(model, numbers(1, 8), check_trace=False),
+        ):
+            with ed.watch(other, phases=[]):
+                other(numbers(1, 8))
         model(numbers(1, 8))
-    assert len(summary(run)) == 4
+    assert len(summary(run)) == 4 and b"easy_debug" not in file.getvalue()
+    assert not vars(model._forward_hooks) and torch.jit._recursive.create_script_module.__module__.startswith(
+        "torch"
+    )
+
+
+def test_a_parameter_outside_the_model_is_recorded_too():
+    def job(rank):
+        model, temperature = mlp(), nn.Parameter(torch.ones(()))
+        optimizer = torch.optim.SGD([*model.parameters(), temperature], 0.1)
+        temperature.register_hook(lambda gradient: gradient * (2 if rank == 2 else 1))
+        with ed.watch(model, optimizer):
+            train(lambda x: model(x) * temperature, optimizer)
+
+    assert where(ed.check(record("run", job, 3))) == ("replica", "optimizer.outside.0", "", 0, [2])
+
+
+def test_each_run_of_a_process_starts_at_step_0(on):
+    for name in "ab":
+        on.setenv("EASY_DUMP_PATH", name)
+        awkward_job()
+    assert ed.open_run("logs/a").steps == ed.open_run("logs/b").steps == [0, 1, 2]
+
+
+def test_weights_that_change_after_a_validation_are_recorded_as_training_sees_them():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with recording("run") as run, ed.watch(model, optimizer):
+        train(model, optimizer, 1)
+        with torch.no_grad():
+            model.eval()(numbers(1, 8))
+            model[2].bias.zero_()
+        train(model.train(), optimizer, 1)
+    assert [found.stats["norm"] for found in ed.open_run(run).records("2.bias", 1, phase="param")] == [0]
 
 
 def test_a_tensor_that_cannot_be_read_leaves_a_gap_and_the_job_goes_on():

@@ -223,8 +223,9 @@ class Tally:
         if inexact and self.outcome.inexact is None:
             when = "" if pair.step is None else f" at step {pair.step}"
             self.outcome.inexact = f"{pair.place or 'the value'}{when}"
-        if inexact and not ruling.drifted:
-            self.outcome.largest_error = max(self.outcome.largest_error, ruling.error)
+        # A parameter that starts at zero has a large relative error that says nothing.
+        if inexact and not ruling.drifted and not ruling.by_update:
+            self.outcome.largest_error = max(self.outcome.largest_error, (ruling.error, pair.place))
         state = charts.UNJUDGED if ruling.drifted else charts.CLOSE if inexact else charts.EQUAL
         self.chart.mark(pair.step, source.ranks, state)
         self.chart.name(pair.path if pair.phase in ("dump", "") else pair.key.name, ruling.error)
@@ -248,6 +249,15 @@ class Tally:
             _EXPLAINED if pair.phase in ("dump", "") or not self.first_value else 3
         ):
             explain_into(finding, fit, result, min(ruling.limit * found.norm, 0.3 * found.distance), self.known)
+        if (
+            pair.phase == "dump"
+            and entry["dtype"] == "float32"
+            and ruling.limit < 1e-3 < found.error < 0.02
+            and 2 * found.unequal > found.size
+        ):
+            finding.details.append(
+                "if it was computed in bfloat16, this may be rounding: --noise or --tolerance says so"
+            )
         if self.first_value is None:
             finding.cause, sentence = _cause(pair)
             needed = {

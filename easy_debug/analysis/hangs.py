@@ -133,6 +133,11 @@ def _awaited(rank: int, slot: Slot, meeting: Meeting, logs: dict[int, RankLog]) 
     return {r for r in meeting.members if r not in logs or logs[r].reached.get(slot[:2], -1) < slot.number}
 
 
+def _unreceived(sender: int, line: Line, details: list[str]) -> Finding:
+    headline = f"rank {line['peer']} never receives the send of rank {sender} at step {line['step']}"
+    return _finding(headline, line, {sender, line["peer"]}, "unmatched", details)
+
+
 def _hang(meetings: dict[Slot, Meeting], logs: dict[int, RankLog], outcome: Outcome) -> Finding | None:
     waits: dict[int, tuple[Line, set[int]]] = {}
     for rank, log in logs.items():
@@ -159,6 +164,10 @@ def _hang(meetings: dict[Slot, Meeting], logs: dict[int, RankLog], outcome: Outc
         cycle = set(waits)
         while (smaller := cycle & set().union(*(waits[rank][1] for rank in cycle))) != cycle:
             cycle = smaller
+        if senders := [rank for rank in sorted(cycle) if waits[rank][0]["op"] == "send"]:
+            line = waits[senders[0]][0]
+            if waits[line["peer"]][0]["op"] != "send":
+                return _unreceived(senders[0], line, _by_text(texts))
         line = waits[min(cycle)][0]
         headline = f"{name_ranks(cycle)} wait for each other in a cycle at step {line['step']}"
         return _finding(headline, line, cycle, "cycle", _by_text(texts))
@@ -172,8 +181,7 @@ def _hang(meetings: dict[Slot, Meeting], logs: dict[int, RankLog], outcome: Outc
     line = unmatched[0][1] if unmatched else next(line for line, awaited in waits.values() if awaited & known)
     details = [*_by_text({rank: _whereabouts(logs[rank]) for rank in known}), *_by_text(texts)]
     if unmatched:
-        headline = f"rank {line['peer']} never receives the send of rank {unmatched[0][0]} at step {line['step']}"
-        return _finding(headline, line, known | {unmatched[0][0]}, "unmatched", details)
+        return _unreceived(*unmatched[0], details)
     finding = _finding(
         f"{name_ranks(known)} never arrived at {line['op']} at step {line['step']}", line, known, "absent", details
     )
@@ -195,9 +203,8 @@ def _send_without_receive(meetings: dict[Slot, Meeting], logs: dict[int, RankLog
                 and log.index.ended
                 and "exception" not in (log.index.end or {})
             ):
-                headline = f"rank {line['peer']} never receives the send of rank {sender} at step {line['step']}"
                 details = [f"rank {sender}: {describe_call(line)}", f"rank {line['peer']}: {_whereabouts(log)}"]
-                return _finding(headline, line, {sender, line["peer"]}, "unmatched", details)
+                return _unreceived(sender, line, details)
     return None
 
 

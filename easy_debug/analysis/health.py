@@ -157,7 +157,7 @@ def unclean_ends(run: Run, ranks: Selection | None = None) -> list[str]:
 def describe_choice(run: Run, role: str = "run") -> list[str]:
     """Say which run an experiment's folder stood for."""
     same = os.path.normpath(run.given) == os.path.normpath(run.path)
-    return [] if same else [f"{role}: {run.path}, the newest in {run.given}"]
+    return [] if same else [f"{role}: {run.path}, the newest there"]
 
 
 def describe_attempts(run: Run, repeated: list[int]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from easy_debug.analysis.replicas import Replicas
 from easy_debug.analysis.sameness import Sameness
 from easy_debug.core.finding import Finding, Outcome
 from easy_debug.core.progress import progress
-from easy_debug.core.selection import name_numbers, name_ranks, selects
+from easy_debug.core.selection import Selection, name_numbers, name_ranks, selects
 from easy_debug.core.text import count
 from easy_debug.store.reader import Run, StepReader
 from easy_debug.store.sources import is_remote
@@ -85,19 +86,26 @@ def examine(run: Run, options: Options, everything: bool) -> Outcome:
         found = [item for detector in detectors for item in detector.finish()]
     _nan_before_its_effects(found)
     if everything:
-        found += hangs.examine(run, options, outcome)
+        stops = hangs.examine(run, options, outcome)
+        # A rank that left early lacks records, but the collective that it left behind is the news.
+        since = min((order[0] for order, _ in stops), default=math.inf)
+        found = [
+            ((math.inf, -1) if f.kind == "missing" and order[0] >= since else order, f) for order, f in found
+        ] + stops
     for _, finding in sorted(found, key=lambda item: item[0]):
         outcome.add(finding)
         chart.mark(finding.step, finding.ranks, charts.WRONG)
-        if finding.kind != "replica":
+        if finding.kind not in ("replica", "collective"):
             chart.name(finding.name, wrong=True)
 
     outcome.notes += health.describe_choice(run)
     health.report_index_damage(run, outcome)
-    for line in health.describe_attempts(run, reader.repeated):
+    for line in [*health.describe_attempts(run, reader.repeated), *options.unmatched()]:
         outcome.warn(line)
     absent = [rank for rank in run.absent_ranks if selects(options.ranks, rank)]
-    if lost := sorted(health.expected_ranks(run, options.ranks).intersection(absent)):
+    meant = [Selection.of(ranks) for ranks in replicas.meant_for or [None]]
+    expected = health.expected_ranks(run, options.ranks).intersection(absent)
+    if lost := sorted(rank for rank in expected if any(selects(its, rank) for its in meant)):
         outcome.cannot_judge(
             f"{name_ranks(lost)} of {run.world_size} {'is' if len(lost) == 1 else 'are'} absent. Merge in the folders of all hosts."
         )

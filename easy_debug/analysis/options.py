@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from easy_debug.core.difference import Bounds
@@ -40,10 +40,6 @@ def _tolerance(value: Any) -> float:
     raise EasyDebugError(f"{value!r} is not a tolerance; give a number from 0 up, such as 1e-3")
 
 
-def _first(rules: Rules, name: str, leaf: str) -> Any:
-    return next((value for pattern, value in rules if _matches(pattern, name, leaf)), None)
-
-
 def _matches(pattern: re.Pattern[str], name: str, leaf: str) -> bool:
     return bool(pattern.search(name) or (leaf and pattern.search(f"{name}.{leaf}" if name else leaf)))
 
@@ -64,6 +60,7 @@ class Options:
     allow_pickle: bool = False
     workers: int = 1
     dask: str | None = None
+    _matched: set[str] = field(default_factory=set, compare=False)
 
     @classmethod
     def of(
@@ -113,11 +110,23 @@ class Options:
             return False
         return self.exclude is None or not _matches(self.exclude, name, leaf)
 
+    def _first(self, rules: Rules, name: str, leaf: str) -> Any:
+        for pattern, value in rules:
+            if _matches(pattern, name, leaf):
+                self._matched.add(pattern.pattern)
+                return value
+        return None
+
+    def unmatched(self) -> list[str]:
+        """Return a warning for each layout that nothing was given."""
+        patterns = [pattern.pattern for pattern, _ in self.layouts if pattern.pattern not in self._matched]
+        return [f"--layout {pattern!r} applied to nothing" for pattern in patterns]
+
     def layout(self, name: str, leaf: str) -> Layout | None:
-        return _first(self.layouts, name, leaf)
+        return self._first(self.layouts, name, leaf)
 
     def tolerance(self, name: str, leaf: str) -> float | None:
-        return _first(self.tolerances, name, leaf)
+        return self._first(self.tolerances, name, leaf)
 
     def renamed(self, name: str) -> str:
         for pattern, replacement in self.renames:

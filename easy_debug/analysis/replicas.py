@@ -83,6 +83,8 @@ class Replicas:
         self._broken: list[tuple[tuple[int, float], Finding]] = []
         self._never: dict[Any, tuple[tuple[Any, ...], Finding]] = {}
         self._later = 0
+        # The `ranks` arguments of the records; None stands for all ranks.
+        self.meant_for: set[str | None] = set()
 
     def take(self, index: Index, lines: Iterable[dict[str, Any]]) -> None:
         """Fold one writer's lines of the step into those of the others."""
@@ -161,6 +163,7 @@ class Replicas:
         """`found` holds each variant of one call, its number on the ranks that have it, and those ranks."""
         numbers = {rank: number for _, number, ranks in found for rank in ranks} if len(found) > 1 else {}
         spot = Spot(order[0], name, "", numbers or {found[0][2][0]: found[0][1]}, found[0][0].source)
+        self.meant_for.add(found[0][0].only)
         if sum(len(ranks) for *_, ranks in found) < len(self.ranks) and name[0] in _COMPARED:
             only = Selection.of(found[0][0].only)
             have = {rank for *_, ranks in found for rank in ranks}

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from easy_debug.analysis import health
-from easy_debug.analysis.align import Aligner, Side
+from easy_debug.analysis.align import Aligner
 from easy_debug.analysis.charts import Charts
 from easy_debug.analysis.execute import Mapper, mapper
 from easy_debug.analysis.findings import Tally
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.order import keyed
 from easy_debug.analysis.pairs import Pair, errors_of
+from easy_debug.analysis.sides import Side
 from easy_debug.analysis.tasks import Result, run_task, settled_by_index
 from easy_debug.analysis.topology import watcher_facts
 from easy_debug.core.finding import Outcome
@@ -22,6 +23,10 @@ from easy_debug.core.selection import name_numbers, name_ranks, selects
 from easy_debug.core.text import count
 from easy_debug.store.reader import Run, StepReader
 from easy_debug.store.sources import is_remote
+
+_OFF_THE_MEAN = (
+    "it is off the mean of the ranks' values, as unequal weights would make it; see --tolerance and --exclude"
+)
 
 
 class _Reading:
@@ -72,7 +77,7 @@ def _settings(run: Run) -> dict[str, Any]:
 
 def _lies_among_parts(pair: Pair) -> bool:
     """A mean over the whole batch lies between the parts' means, but only their weights say where."""
-    if not pair.recipes or pair.phase not in ("output", "dump") or len(pair.tasks[0].fits) < 2:
+    if not (pair.recipes and pair.tasks) or pair.phase not in ("output", "dump"):
         return False
     means = [
         fit for fit, (x, _) in zip(pair.tasks[0].fits, pair.recipes) if "mean" in (x.inner.kind, x.outer.kind)
@@ -146,14 +151,14 @@ class _Comparison:
             tally.remark("the generator's state differs, but the model draws nothing from it", pair.place)
         else:
             between = _lies_among_parts(pair)
-            pair.uncertain = (
-                "a mean on each rank, with weights that are not known; --exclude it" if between else pair.uncertain
-            )
+            pair.uncertain = _OFF_THE_MEAN if between else pair.uncertain
             tally.take(pair, noise)
             if pair.recipes and pair.results and pair.results[0].difference:
-                inferred = self.aligner.remember(pair, pair.results[0].fit)
+                inferred = self.aligner.fitter.remember(pair, pair.results[0].fit)
                 if inferred and (tally.first_value is None or tally.first_value is pair):
                     tally.remark(f"inferred to be {inferred}", pair.place)
+                    if "sum of" in inferred:  # A forgotten all-reduce looks the same, so it is never "identical".
+                        self.outcome.inexact = self.outcome.inexact or f"{pair.place}, taken for {inferred}"
 
     def _missing(self, pair: Pair) -> None:
         assert pair.lacking is not None and pair.step is not None
@@ -217,7 +222,7 @@ class _Comparison:
             outcome.warn(text)
             for finding in outcome.findings[:1]:
                 finding.details.append(text)
-        for note in self.aligner.notes:
+        for note in [*self.aligner.fitter.notes, *self.options.unmatched()]:
             outcome.warn(note)
         tally.finish()
         ranks = [len(reading.present) for reading in self.sides]

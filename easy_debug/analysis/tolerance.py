@@ -30,6 +30,7 @@ GRADIENT_JUMP = 8.0
 PEAK = 8.0
 # Past this incoming error, a fault would pass as its consequence.
 DRIFT, DRIFT_IN_FLOORS = 0.1, 1000
+_UNKNOWN_UPDATE = 0.02
 _FLOAT32 = dtypes.noise("float32")
 _GRADIENT = re.compile("grad", re.IGNORECASE)
 _WEIGHT = re.compile(r"(weight|bias)(_\w+)?$")
@@ -44,6 +45,14 @@ class Ruling:
     # The rule that was broken: "exact", "bounds", "nonfinite", "error" or "element".
     rule: str = "error"
     drifted: bool = False
+    # Whether it was judged against its update, and not against its own size.
+    by_update: bool = False
+
+
+def _is_bfloat16(value: float) -> bool:
+    """Whether it has at most 8 significant bits, and more than a round number such as 1/64."""
+    fraction = math.frexp(value)[0]
+    return (fraction * 256).is_integer() and not (fraction * 4).is_integer()
 
 
 def _dtype_noise(whole: Assembly, found: Difference, in_a_run: bool) -> float:
@@ -51,6 +60,9 @@ def _dtype_noise(whole: Assembly, found: Difference, in_a_run: bool) -> float:
     if dtype not in ("float", "complex"):
         return dtypes.noise(dtype)
     # A Python float is usually a float32 that went through item().
+    values = [float(leaf.entry["value"]) for leaf in whole.leaves() if "value" in leaf.entry and dtype == "float"]
+    if in_a_run and values and all(map(_is_bfloat16, values)) and not all((16 * x).is_integer() for x in values):
+        return dtypes.noise("bfloat16")
     with np.errstate(all="ignore"):
         narrow = all(isinstance(x, float) and float(np.float32(x)) == x for x in found.pair or ())
     return _FLOAT32 if in_a_run or narrow else 1e-7
@@ -69,7 +81,7 @@ class Judge:
         self.drifted = False
         # Whether the two sides compute in different ways, so that anything may hold rounding.
         self.unlike = False
-        self._coarsest = 0.0
+        self._coarsest = self._behind_gradients = 0.0
         self._inexact = False
         # The largest errors so far: in this step's passes, and in all dumps.
         self._forward = self._backward = self._gradients = self._peak = self._weights = self._dumps = 0.0
@@ -113,8 +125,10 @@ class Judge:
         if pair.phase in ("param", "buffer", "dump"):
             self._previous[slot] = (found, (source, baseline))
         # Equal activations still say what the gradients were computed in. An equal dump may be unrelated.
-        if pair.phase in PASSES or (pair.phase == "dump" and self.unlike):
+        if pair.phase in PASSES:
             self._coarsest = max(self._coarsest, own, pair.arithmetic)
+        elif pair.phase == "dump" and self.unlike:
+            self._behind_gradients = max(self._behind_gradients, own, pair.arithmetic)
         if not found.unequal:
             if pair.phase == "grad":
                 self._gradient_errors.setdefault(pair.path, 0.0)
@@ -167,7 +181,7 @@ class Judge:
     ) -> Ruling:
         found, phase = result.difference, pair.phase
         assert found is not None
-        floor = max(own, self._coarsest)
+        floor = max(own, self._coarsest, self._behind_gradients * self._is_gradient(pair))
         scale, incoming = found.norm, max(self._forward, self._weights)
         if phase in ("param", "buffer"):
             limit = JUMP * own
@@ -182,6 +196,9 @@ class Judge:
             limit = JUMP * max(floor, incoming)
             if self._is_gradient(pair):
                 limit = max(GRADIENT_JUMP * max(floor, incoming), JUMP * self._gradients)
+            elif phase == "dump" and not previous and self.unlike and pair.path.endswith("bias"):
+                # Adam may already have moved it by a gradient that is all rounding, and the update is not known.
+                limit = max(limit, _UNKNOWN_UPDATE)
             if previous and found.size < 8:  # It may be passing through zero.
                 scale = max(scale, previous[0].norm)
         else:
@@ -231,7 +248,11 @@ class Judge:
         """A parameter may differ by what it differed before, and by what rounding did to its update."""
         before, then = previous
         recorded = self._gradient_errors.get(pair.path) if pair.phase == "param" else None
-        gradient = JUMP * max(self._coarsest, own, self._dumps) if recorded is None else max(recorded, own)
+        gradient = (
+            JUMP * max(self._coarsest, self._behind_gradients, own, self._dumps)
+            if recorded is None
+            else max(recorded, own)
+        )
         if not (self._inexact or self.unlike) or [side.shape for side in then] != [side.shape for side in now]:
             return
         # A gradient that is all rounding moves the two sides by different amounts.
@@ -245,10 +266,11 @@ class Judge:
         share = min(JUMP * (math.sqrt(gradient) if adaptive else gradient), 2.0)
         share = max(share, 1.2) if adaptive and len(now[1].shape) < 2 else share
         longest = update.largest if update.basis == "values" else update.distance / math.sqrt(update.size)
-        allowed = 2 * before.distance + share * update.distance + own * found.norm + 4 * longest * adaptive
-        allowed *= 1.0 if found.basis == "values" else 2.0
+        allowed = 1.2 * before.distance + share * update.distance + own * found.norm + 4 * longest * adaptive
+        allowed *= 1.0 if found.basis == "values" else 1.3
         step = 2 * before.largest + (2.5 if adaptive else share) * longest + PEAK * JUMP * own * found.peak
         ruling.limit = max(ruling.limit, allowed / found.norm if found.norm else 0.0)
+        ruling.by_update = True
         ruling.wrong = found.distance > allowed or found.largest > step
         ruling.rule = "element" if ruling.error <= ruling.limit else "error"
 
@@ -260,9 +282,10 @@ class Judge:
             error = max(error, min(own, 0.01))
         if phase == "param":
             dims = len(pair.tasks[0].fits[0][1].shape)
-            self._weights = max(
-                self._weights, found.distance / (max(found.norm, self._neighbours(pair, found, dims)) or 1)
-            )
+            # A bias's error weighs as much as that of one column of its weight, if the inputs are of size 1.
+            size, rms = self._siblings.get(_module(pair), (0, 0.0)) if dims < 2 else (0, 0.0)
+            scale = max(found.norm, self._neighbours(pair, found, dims), 0.3 * rms * math.sqrt(size))
+            self._weights = max(self._weights, found.distance / (scale or 1))
             if dims > 1:
                 module = _module(pair)[1]
                 self._module_errors[module] = max(self._module_errors.get(module, 0.0), error)

@@ -197,6 +197,10 @@ class CollectiveWatcher(Watcher):
         """Record what goes in, and return what records what comes out."""
         if not (session.wants(now.settings, now.me, step) and now.settings.wants_name(kind.name)):
             return None
+        if fields.get("reduce", "") is None:
+            session.warn_once(
+                "reduce", "this torch does not say how a collective reduces; checking sums needs a newer one"
+            )
         del fields["op"], fields["stack"]
         if not all(
             tensor.is_contiguous()

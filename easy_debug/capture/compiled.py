@@ -10,7 +10,9 @@ from easy_debug.capture import dump
 
 _DTENSOR: Any = ()
 if torch.distributed.is_available():
-    from torch.distributed._tensor import DTensor as _DTENSOR
+    from torch.distributed._tensor import DTensor
+
+    _DTENSOR = DTensor
 
 # Of each call in a graph: the value with gaps for its tensors and numbers, and the other arguments.
 _sites: list[tuple[Any, ...]] = []

@@ -15,7 +15,8 @@ from easy_debug.capture.filters import Filters, parse_phases
 from easy_debug.capture.modules import PHASES, ModelWatcher, watched_models
 from easy_debug.capture.ops import watch_ops
 from easy_debug.capture.session import warn_once
-from easy_debug.core.errors import EasyDebugError, describe
+from easy_debug.capture.watcher import NonfiniteError
+from easy_debug.core.errors import describe
 from easy_debug.ranks import parallel
 
 
@@ -50,7 +51,9 @@ class _Discovery:
         try:
             # A global hook is not handed the keyword arguments.
             self._adopt(module, args, sys._getframe(1).f_locals.get("kwargs", {}))
-        except (EasyDebugError, RuntimeError, AttributeError) as error:
+        except NonfiniteError:
+            raise
+        except Exception as error:
             warn_once(
                 "discovery",
                 f"cannot watch a {type(module).__name__}: {describe(error)}. Call watch() in the script.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from easy_debug import config
-from easy_debug.capture import environment, session
+from easy_debug.capture import environment, hooks, session
 from easy_debug.capture.filters import Filters, parse_phases, tensors_in, type_name
 from easy_debug.capture.recorder import Item, Recorder, Value
 from easy_debug.capture.state import ModelState
@@ -21,7 +22,7 @@ from easy_debug.core.errors import EasyDebugError
 from easy_debug.core.finding import place
 from easy_debug.core.layout import Layout, parse_layout
 from easy_debug.core.selection import parse_pattern
-from easy_debug.core.text import some
+from easy_debug.core.text import count, some
 from easy_debug.ranks import parallel
 
 PHASES = ("param", "buffer", "rng", "input", "output", "recompute", "grad_output", "grad", "optimizer")
@@ -30,18 +31,8 @@ _NOT_COMPILED = (
     "torch.compile hides {} from watch(), so the inputs, outputs and gradients of the modules in there are not "
     "recorded. To record them, run once with TORCHDYNAMO_DISABLE=1, or call easy_dump in the compiled code."
 )
-_open: weakref.WeakSet[ModelWatcher] = weakref.WeakSet()
-_traced = False
-
-
-def _note_tracing() -> bool:
-    """Dynamo runs this for real while it traces a hook."""
-    global _traced
-    _traced = True
-    return True
-
-
-_note_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+# In the order in which they were made.
+_open: weakref.WeakKeyDictionary[ModelWatcher, None] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -54,21 +45,6 @@ class _Site:
     calls: dict[str, int] = field(default_factory=dict)
     # Calls that made no graph, as under reentrant checkpointing: autograd's count then, and their fields.
     without_graph: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
-
-
-class _Hook:
-    def __init__(self, method: Any = None, site: _Site | None = None):
-        self.method, self.site = method, site
-
-    def __call__(self, module: Any, *seen: Any) -> None:
-        if torch.compiler.is_compiling():
-            _note_tracing()
-        elif self.site is not None and module is self.site.module():
-            self.method(self.site, *seen)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the model, or a pickle of it, is not watched.
-        return _Hook, ()
 
 
 class ModelWatcher(Watcher):
@@ -94,13 +70,14 @@ class ModelWatcher(Watcher):
         self._states: set[bool] = set()
         self._lane: dict[str, Any] = {}
         self._passes = {False: 0, True: 0}
-        self._handles: list[Any] = []
+        self._hooks = hooks.Hooks()
         self._tensor_handles: list[Any] = []
         self._sites: list[_Site] = []
         self._hidden: list[str] = []
         self._told: tuple[Any, dict[str, Any]] = (None, {})
+        self._noted: set[Any] = set()
         self._hook(model)
-        _open.add(self)
+        _open[self] = None
 
     def _hook(self, model: torch.nn.Module) -> None:
         hooked: set[int] = set()
@@ -118,26 +95,27 @@ class ModelWatcher(Watcher):
                 continue
             self._sites.append(site)
             if site.is_root:
-                self._handles.append(module.register_forward_pre_hook(_Hook(self._on_model, site), prepend=True))
-            self._handles.append(module.register_forward_pre_hook(_Hook(self._on_input, site), with_kwargs=True))
-            self._handles.append(module.register_forward_hook(_Hook(self._on_output, site)))
+                self._hooks.before(module, functools.partial(self._on_model, site), first=True)
+            self._hooks.before(module, functools.partial(self._on_input, site))
+            self._hooks.after(module, functools.partial(self._on_output, site))
 
     def catch_up(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         """Take a call that had begun when the hooks were made."""
         for site in self._sites:
             if site.module() is module:
                 if site.is_root:
-                    self._on_model(site, args)
+                    self._on_model(site, args, kwargs)
                 self._on_input(site, args, kwargs)
 
     def close(self) -> None:
-        if not self._closed and _traced:
+        if not self._closed and hooks.was_traced():
             self._tell_facts()
-        for handle in (*self._handles, *self._tensor_handles):
+        self._hooks.remove()
+        for handle in self._tensor_handles:
             handle.remove()
-        self._closed, self._session, self._handles, self._tensor_handles = True, None, [], []
+        self._closed, self._session, self._tensor_handles = True, None, []
         self.clock.close()
-        _open.discard(self)
+        _open.pop(self, None)
         super().close()
 
     def _is_on(self, step: int, evaluates: bool | None = None) -> bool:
@@ -149,10 +127,7 @@ class ModelWatcher(Watcher):
                 self._level = self._filters.level or self._session.settings.level
                 for site in self._sites:
                     site.calls, site.without_graph = {}, []
-                for handle in self._handles[bool(self._sites and self._sites[0].is_root) :]:
-                    # Hooks that the job added since may change the values, and we want what the next module gets.
-                    if (hooks := handle.hooks_dict_ref()) and handle.id in hooks:
-                        hooks.move_to_end(handle.id)
+                self._hooks.keep_places()
         if self._session is None or self._paused or self._muted:
             return False
         # The job may still change its weights between a validation and the training that follows.
@@ -215,9 +190,11 @@ class ModelWatcher(Watcher):
             self._put_state(phase, **lane)
 
     def _tell_facts(self) -> None:
-        now = self._session or (self._filters.open(self.clock.now()) if _traced else None)
+        now = self._session or (self._filters.open(self.clock.now()) if hooks.was_traced() else None)
         facts = self._state.facts | ({"ranks": self._filters.ranks.text} if self._filters.ranks else {})
-        hidden = some([name or "the model" for name in self._hidden]) or ("the model" if _traced else "")
+        hidden = some([name or "the model" for name in self._hidden]) or (
+            "the model" if hooks.was_traced() else ""
+        )
         if now is None or self._told == (now.writer.id, facts | {"hidden": hidden}):
             return
         if hidden and self._told[1].get("hidden") != hidden and self._phases.intersection(_ACTIVATIONS):
@@ -226,7 +203,7 @@ class ModelWatcher(Watcher):
         self._told = (now.writer.id, facts | {"hidden": hidden})
         now.part(Recorder).event("watch", **facts)
 
-    def _on_model(self, site: _Site, args: Any) -> None:
+    def _on_model(self, site: _Site, args: Any, kwargs: Any) -> None:
         if parallel.is_recomputing():
             return
         self._muted = parallel.is_pipeline_warm_up() or torch.jit.is_tracing()
@@ -330,7 +307,31 @@ class ModelWatcher(Watcher):
         self._state.stepping(optimizer, len(self.clock.optimizers) > 1)
         self._tell_facts()
         self._put_state("grad", **({"skipped": True} if skipped else {}))
+        self._record_strays(optimizer, skipped)
         self._put_state("optimizer", type=type(optimizer).__name__)
+
+    def _record_strays(self, optimizer: Any, skipped: bool) -> None:
+        """Record the few parameters that the optimizer has and no watched model does, such as a temperature."""
+        if self is not next(watcher for watcher in list(_open) if optimizer in watcher.clock.optimizers):
+            return
+        known = set().union(*map(parallel.parameter_ids, watched_models()))
+        strays = [p for group in optimizer.param_groups for p in group["params"] if id(p) not in known]
+        if any(parameter.dim() > 1 for parameter in strays):
+            self._note(
+                f"the optimizer has {count(len(strays), 'parameter')} outside the watched models, not recorded"
+            )
+            return
+        for phase in sorted(self._phases & {"param", "grad"}, reverse=True):
+            for number, parameter in enumerate(strays):
+                fields = {"source": self._source(), **({"skipped": True} if skipped else {})}
+                if (tensor := parameter if phase == "param" else parameter.grad) is not None:
+                    tensor = self._state.unscaled(tensor) if phase == "grad" else tensor
+                    self._put(phase, f"optimizer.outside.{number}", None, [("", tensor, None)], fields)
+
+    def _note(self, text: str) -> None:
+        if self._session is not None and (self._session.writer.id, text) not in self._noted:
+            self._noted.add((self._session.writer.id, text))
+            self._session.part(Recorder).event("note", text=text)
 
 
 def watched_models() -> list[torch.nn.Module]:

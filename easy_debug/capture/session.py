@@ -263,8 +263,7 @@ def as_step(step: Any) -> int:
 
 def set_step(step: int) -> None:
     """Set the step of the records that follow."""
-    job.step = as_step(step)
-    job.steps_set += 1
+    job.set_step(as_step(step))
 
 
 def reset_disk_usage() -> None:

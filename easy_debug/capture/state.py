@@ -39,7 +39,7 @@ class ModelState:
     def names(self) -> list[str]:
         model = self.model()
         chains = parallel.named_chains(model) if model is not None else ()
-        return [parallel.join(name, key) for name, chain in chains for key in chain[-1]._parameters]
+        return [parallel.join(name, key) for name, chain in chains for key, _ in chain[-1]._parameters.items()]
 
     def look(self) -> None:
         """Find the wrappers, which may have been put on after the watcher was made."""
@@ -107,14 +107,18 @@ class ModelState:
     def _stepped(self, gradients: Any, owners: dict[str, int]) -> Iterator[parallel.State]:
         optimizer = self._optimizer()
         own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        # A fused optimizer is handed gradients that still carry the loss scale.
-        scale = getattr(optimizer, "grad_scale", None)
         for name, gradient, layout in gradients:
             if not self._one_of_several or owners.get(name) in own or layout:
-                if scale is not None:
-                    with torch.no_grad():
-                        gradient = gradient / float(scale)
-                yield name, gradient, layout
+                yield name, self.unscaled(gradient), layout
+
+    def unscaled(self, gradient: torch.Tensor) -> torch.Tensor:
+        """A fused optimizer is handed gradients that still carry the loss scale."""
+        scale = getattr(self._optimizer(), "grad_scale", None)
+        return (
+            gradient
+            if scale is None
+            else gradient.detach() / (scale if bridge.is_ordinary(gradient) else float(scale))
+        )
 
     def _settings(self) -> Iterator[Value]:
         groups = [

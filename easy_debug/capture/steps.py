@@ -51,6 +51,7 @@ class Clock:
     def __init__(self, on_gradients: Callable[[Any, bool], None] | None = None):
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._on_gradients = on_gradients
+        job.forget_other_runs_steps()
         self._step, self._sets_seen = job.step, job.steps_set
         self._stepped: set[int] = set()
         self._was_set = self._due = False
@@ -97,7 +98,7 @@ class Clock:
     def _advance(self) -> None:
         self._step, self._was_set, self._due = self._step + 1, False, False
         self._stepped.clear()
-        job.step = max(job.step, self._step)
+        job.count_step(self._step)
         if now := session.existing():
             now.flush()
 

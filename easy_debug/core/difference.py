@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ import numpy as np
 
 from easy_debug.core.dense import Box, blocks, norm
 
+# Attention masks that avoid -inf use -1e4 or less.
+_MASKED = -9e3
 Bounds = tuple[float, float]
 Advance = Callable[[int], Any]
 
@@ -128,6 +131,20 @@ def _add_floats(found: Difference, box: Box, a: np.ndarray, b: np.ndarray, bound
             found.outside += int(np.count_nonzero(np.abs(gap) > bounds[1] + bounds[0] * np.abs(b)))
 
 
+def _joined(rest: Difference, masked: Difference) -> Difference:
+    """A finite mask dwarfs the values between it, so each is judged by its own size and the worse one counts."""
+    if rest.peak < 0.05 * masked.peak and rest.norm:
+        found = copy.copy(max(rest, masked, key=lambda part: part.error))
+    else:
+        found = copy.copy(max(rest, masked, key=lambda part: (part.largest, part.unequal)))
+        found.distance, found.norm = math.hypot(rest.distance, masked.distance), math.hypot(rest.norm, masked.norm)
+        found.peak = max(rest.peak, masked.peak)
+    found.size, found.nans = rest.size, rest.nans
+    for count in ("unequal", "nonfinite", "outside"):
+        setattr(found, count, getattr(rest, count) + getattr(masked, count))
+    return found
+
+
 def measure(
     source: Values,
     baseline: Values,
@@ -136,11 +153,15 @@ def measure(
     advance: Advance | None = None,
 ) -> Difference:
     """Compare two tensors of one shape. `bounds` are rtol and atol. Stops once the distance passes `give_up`."""
-    found = Difference(size=math.prod(baseline.shape))
+    found, masked = Difference(size=math.prod(baseline.shape)), Difference()
     with np.errstate(all="ignore"):
         for box in blocks(baseline.shape):
             a, b = source.read(box).ravel(), baseline.read(box).ravel()
             if a.dtype.kind in "fc" and b.dtype.kind in "fc":
+                if a.dtype.kind == b.dtype.kind == "f" and not b[b.argmin()] > _MASKED:
+                    low = (a <= _MASKED) & (b <= _MASKED)
+                    _add_floats(masked, box, np.where(low, a, 0), np.where(low, b, 0), bounds)
+                    a, b = np.where(low, 0, a), np.where(low, 0, b)
                 _add_floats(found, box, a, b, bounds)
             else:
                 _add_discrete(found, box, a, b)
@@ -148,4 +169,4 @@ def measure(
                 advance(a.size)
             if found.distance > give_up:
                 break
-    return found
+    return _joined(found, masked) if masked.norm or masked.unequal else found

@@ -85,7 +85,7 @@ class Outcome:
     unjudged: list[str] = field(default_factory=list)
     # Where the two sides stopped being identical, if they did without a finding.
     inexact: str | None = None
-    largest_error: float = 0.0
+    largest_error: tuple[float, str] = (0.0, "")
     scope: str = ""
     notes: list[str] = field(default_factory=list)
     # Data for the HTML page.

@@ -19,6 +19,8 @@ class _Job:
         self.step = 0
         # Counts calls of set_step, so that watchers notice one.
         self.steps_set = 0
+        # The run in which a watcher, and not set_step, last moved the step.
+        self._counted_in: Any = None
         self.chosen: str | None = None
         self.generation = 0
         self._agreed: tuple[Any, str, bool] | None = None
@@ -45,9 +47,24 @@ class _Job:
             self._agreed = (state, *run_id.agree(me, self.generation, self._agreed and self._agreed[1]))
         return self._agreed[1]
 
+    def _run(self) -> tuple[Any, ...]:
+        settings = config.settings()
+        return self.generation, self.chosen, settings.root, settings.path, settings.run_id
+
+    def set_step(self, step: int) -> None:
+        self.step, self.steps_set, self._counted_in = step, self.steps_set + 1, None
+
+    def count_step(self, step: int) -> None:
+        self.step, self._counted_in = max(self.step, step), self._run()
+
+    def forget_other_runs_steps(self) -> None:
+        if self._counted_in and self._counted_in != self._run():
+            self.step, self._counted_in = 0, None
+
     def reset_run_id(self) -> None:
         self.chosen = self._agreed = self._parents_id = None
         self.generation += 1
+        self.forget_other_runs_steps()
 
     def facts(self) -> dict[str, Any]:
         me, current = self.who(), None

@@ -7,7 +7,7 @@ const WIDTH = 980;
 function make(tag, attributes, ...children) {
   const node = SHAPES.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  for (const child of children.flat(3)) if (child) node.append(child);
+  for (const child of children.flat(Infinity)) if (child) node.append(child);
   return node;
 }
 const faint = (text) => make("p", { class: "faint" }, text);
@@ -57,7 +57,7 @@ function findingCard(finding, number) {
     finding.code && [make("h3", {}, finding.source), make("pre", {}, finding.code)],
     finding.picture
       ? make("div", { class: "side-by-side" }, heatMap(finding.picture), histograms(finding.picture))
-      : faint("There is no picture: it takes the stored values of both sides, and only the first findings get one."),
+      : finding.tensor && faint("There is no picture: it takes the stored values of both sides, and only the first findings get one."),
   )), { once: true });
   return card;
 }

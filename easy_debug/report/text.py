@@ -21,7 +21,9 @@ def summary(outcome: Outcome) -> str:
     if outcome.verdict == "inconclusive":
         return outcome.unjudged[0] if outcome.unjudged else "nothing was compared"
     if outcome.verdict == "close":
-        return f"within tolerance; the largest relative error is {outcome.largest_error:.2g}"
+        error, where = outcome.largest_error
+        largest = f"; the largest relative error is {error:.2g}" + f", in {where}" * bool(where)
+        return "within tolerance" + largest * bool(error)
     return "no fault found" if outcome.inspected else "no difference"
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from launching import SCRIPTS, python, started, torchrun, until
-from recording import cli, recording
+from recording import cli, needs_torch, recording
 
 import easy_debug as ed
 from easy_debug.capture import session
@@ -18,7 +18,7 @@ HANGS = {
     "raise": ("exception", [1]),
     "shapes": ("mismatch", [1]),
     "cycle": ("cycle", [0, 1]),
-    "unmatched-send": ("cycle", [1, 2]),
+    "unmatched-send": ("unmatched", [1, 2]),
 }
 
 
@@ -67,9 +67,10 @@ def test_correct_collectives_are_quiet_and_wrong_results_and_stragglers_are_foun
         } - {None}
     first = ed.check("logs/scrambled-fingerprint").first
     assert (first.kind, first.name, first.ranks) == ("collective", "broadcast", [1, 2])
-    assert "not the sum of the inputs" in ed.check("logs/strided_sum-tensor").first.message
     report = ed.check("logs/straggler-None")
     assert report.ok and report.warnings[0].startswith("rank 2 is a straggler")
+    needs_torch("2.13")
+    assert "not the sum of the inputs" in ed.check("logs/strided_sum-tensor").first.message
 
 
 def test_a_thousand_ranks_fit_a_screen_and_the_log_is_bounded(monkeypatch):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from launching import PROJECT, SCRIPTS, environment, finished, free_port, python, script, started, torchrun
-from recording import cli, where
+from recording import cli, needs_torch, where
 
 import easy_debug as ed
 
@@ -53,6 +53,7 @@ def test_spawned_ranks_share_a_folder_before_and_after_init():
 
 
 def test_an_elastic_restart_keeps_its_attempts_apart():
+    needs_torch("2.13")  # In 2.4 the store does not outlive a restart.
     job = """
         import os, time
         from easy_debug import easy_dump
