@@ -11,7 +11,7 @@ NAMES = """
     torch._C:_current_graph_task_id torch._C:_current_autograd_node torch._C:_autograd._get_sequence_nr
     torch.utils._python_dispatch:TorchDispatchMode torch.utils._pytree:tree_map_only torch:library.Library._destroy
     torch.nn.parallel:DistributedDataParallel._active_ddp_module torch.distributed.fsdp:FSDPModule._get_fsdp_state
-    torch.distributed.fsdp:FullyShardedDataParallel._handle torch.distributed:Work.unbox torch.distributed:ProcessGroup.unbox
+    torch.distributed:Work.unbox torch.distributed:ProcessGroup.unbox
     torch.distributed.distributed_c10d:_get_default_store torch.distributed.distributed_c10d:_get_process_group_store
     torch.distributed.pipelining:PipelineStage.forward_one_chunk torch._dynamo.eval_frame:_debug_get_cache_entry_list
     torch._dynamo.utils:graph_break_reasons torch._dynamo.symbolic_convert:InstructionTranslator.current_tx

@@ -9,7 +9,6 @@ from easy_debug.store.index import Index
 from easy_debug.store.record import Record
 
 K = TypeVar("K", bound=Hashable)
-STATE = ("param", "buffer", "rng")
 PASSES = ("input", "output", "recompute", "grad_output")
 _MOST_CELLS = 500_000
 

@@ -139,6 +139,13 @@ class Judge:
             own = max(own, pair.arithmetic)
         own = max(own, PRECISION * (found.basis != "values"))
         ruling = self._by_context(pair, (source, baseline), result, own, previous)
+        if (
+            ruling.wrong
+            and pair.phase in ("dump", "")
+            and (hidden := _widened_from((source, baseline), result)) > own
+        ):
+            own = hidden
+            ruling = self._by_context(pair, (source, baseline), result, own, previous)
         if noise and found.norm:
             measured = max(JUMP * noise, min(own, _FLOAT32))
             # A few elements say little about their own noise.
@@ -334,3 +341,21 @@ def _only_outlying_channels(fit: tuple[Assembly, Assembly], result: Result, limi
     a, b = (Whole(side, variant).read((slice(0, found.size),)) for side, variant in zip(fit, result.variants))
     usual = np.argsort(np.abs(a - b))[: -(found.size // 50)]
     return norm((a - b)[usual]) <= limit * norm(b[usual])
+
+
+def _widened_from(fit: tuple[Assembly, Assembly], result: Result) -> float:
+    """Return the noise of the half dtype that a float32 side came from, as autocast's gradients do, or 0."""
+    found = result.difference
+    assert found is not None
+    if found.basis != "values" or 2 * found.unequal < found.size or found.size < 32 or found.error > 0.2:
+        return 0.0
+    for side, variant in zip(fit, result.variants):
+        if side.entry["dtype"] == "float32":
+            values = np.asarray(Whole(side, variant).read(next(blocks(side.shape))), np.float32).ravel()
+            fractions = np.frexp(values[np.isfinite(values)])[0]
+            # Round numbers fit any dtype, and say nothing.
+            if len(np.unique(fractions)) >= 16 and (values * 64 % 1).any():
+                for dtype, bits in (("bfloat16", 8), ("float16", 11)):
+                    if not (fractions * 2**bits % 1).any():
+                        return dtypes.noise(dtype)
+    return 0.0

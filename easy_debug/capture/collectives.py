@@ -80,9 +80,10 @@ def _library(path: str) -> str | None:
 
 
 class CollectiveWatcher(Watcher):
-    def __init__(self, level: str | None):
+    def __init__(self) -> None:
         super().__init__()
-        self.level, self._clock = level, Clock()
+        self.level: str | None = None
+        self._clock = Clock()
         self._groups: weakref.WeakKeyDictionary[Any, tuple[str, list[int], str]] = weakref.WeakKeyDictionary()
         self._known: tuple[int, Watchdog] | None = None
         self._numbers: dict[Any, int] = {}
@@ -102,9 +103,6 @@ class CollectiveWatcher(Watcher):
                     )
         self._wait = dist.Work.wait
         dist.Work.wait = _noting_completion(self._wait)
-        # So that a rank which never makes a call has a log that says so.
-        if job.who().world_size != 1:
-            self._watchdog()
 
     def close(self) -> None:
         global _active
@@ -271,17 +269,26 @@ def _noting_completion(wait: Any) -> Any:
     return wait_and_note
 
 
+def start_watching() -> CollectiveWatcher:
+    """Put the hooks in place, and leave the log to the first call."""
+    global _active
+    _active = _active or CollectiveWatcher()
+    return _active
+
+
 def watch_collectives(*, level: str | None = None) -> Watcher:
     """Log each collective and point-to-point call, if ENABLE_EASY_DUMP is on. All ranks call this at the same point.
 
     At the level "tensor" or "fingerprint", what goes into and comes out of each call is recorded too.
     """
-    global _active
     values = None if level is None or config.parse_level(level) == "stats" else level
     if not config.enabled():
         return Watcher()
     if not dist.is_available():
         raise EasyDebugError("this build of torch has no torch.distributed, so there are no collectives to watch")
-    _active = _active or CollectiveWatcher(values)
-    _active.level = values or _active.level
-    return _active
+    watcher = start_watching()
+    watcher.level = values or watcher.level
+    # So that a rank which never makes a call has a log that says so.
+    if job.who().world_size != 1:
+        watcher._watchdog()
+    return watcher

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import multiprocessing
 import sys
 import weakref
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from easy_debug.capture import steps
-from easy_debug.capture.collectives import watch_collectives
+from easy_debug.capture.collectives import start_watching, watch_collectives
 from easy_debug.capture.filters import Filters, parse_phases
 from easy_debug.capture.modules import PHASES, ModelWatcher, watched_models
 from easy_debug.capture.ops import watch_ops
@@ -94,13 +95,28 @@ class _Discovery:
                     watcher.clock.optimizers.add(optimizer)
 
 
-def start(phases: Any, on_nonfinite: str, ops: bool, collectives: bool) -> list[Any]:
+class _InChildren:
+    """Multiprocessing pickles its config for each child that it spawns, and unpickling this starts us there."""
+
+    def __init__(self, *arguments: Any):
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return start, (*self._arguments, True)
+
+
+def start(phases: Any, on_nonfinite: str, ops: bool, collectives: bool, in_child: bool = False) -> list[Any]:
     """Return the list that the watched models are added to."""
+    process: Any = multiprocessing.current_process()
+    process._config["easy_debug_run"] = _InChildren(
+        phases, on_nonfinite, False, collectives
+    )  # Ops: too many in a loader.
     discovery = _Discovery(parse_phases(phases, PHASES), on_nonfinite)
     torch.nn.modules.module.register_module_forward_pre_hook(discovery.on_call)
     steps.lookouts.append(discovery.on_step)
     if collectives and torch.distributed.is_available():
-        watch_collectives()
+        # A child does not yet know whether it is a rank or a DataLoader's worker.
+        start_watching() if in_child else watch_collectives()
     if ops:
         watch_ops(on_nonfinite=on_nonfinite)
-    return discovery.watchers
+    return [] if in_child else discovery.watchers

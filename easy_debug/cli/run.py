@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import glob
 import importlib.util
 import os
 import runpy
@@ -54,7 +55,8 @@ def prepare(arguments: argparse.Namespace) -> Callable[[], int]:
 
 
 def _launch(words: list[str], is_module: bool, found: list[object]) -> int:
-    sys.argv = list(words)
+    # If the script spawns its ranks, the run is one that we did not make.
+    sys.argv, before = list(words), _runs()
     try:
         if is_module:
             runpy.run_module(words[0], run_name="__main__", alter_sys=True)
@@ -64,17 +66,22 @@ def _launch(words: list[str], is_module: bool, found: list[object]) -> int:
         session.finish(error)
         raise
     finally:
-        _say_what_next(bool(found))
+        _say_what_next(bool(found), before)
     return 0
 
 
-def _say_what_next(found_model: bool) -> None:
+def _runs() -> set[str]:
+    settings = config.settings()
+    return set(glob.glob(os.path.join(glob.escape(os.path.join(settings.root, settings.path)), "*")))
+
+
+def _say_what_next(found_model: bool, before: set[str]) -> None:
     now, rank = session.existing(), job.who().rank
     if rank and os.environ.get("LOCAL_RANK") != "0":
         return
-    lines = [] if found_model else ["no model was called in this process, so none was recorded"]
-    if now is not None:
-        folder = os.path.relpath(now.run_folder)
-        folder = now.run_folder if folder.startswith("..") else folder
+    folder = now.run_folder if now else next(iter(_runs() - before), None)
+    lines = [] if found_model or (folder and not now) else ["no model was called, so none was recorded"]
+    if folder:
+        folder = folder if os.path.relpath(folder).startswith("..") else os.path.relpath(folder)
         lines += [f"the run is in {folder}", f"next: easy-debug check {shlex.quote(folder)}"]
     write_whole("".join(f"easy-debug: {escape(line)}\n" for line in lines), sys.stderr)

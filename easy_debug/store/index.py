@@ -76,7 +76,6 @@ class Index:
         self.end: dict[str, Any] | None = None
         self.last: dict[str, Any] = {}
         self.sealed = 0.0
-        self.torn = False
         self._lines = 0
         self._scanned = self._body
         self._last_line = b""
@@ -98,7 +97,6 @@ class Index:
                     break
                 else:
                     size *= 4
-        self.torn = self._scanned < stat.st_size
         if len(found) > 1:
             self.spans = np.concatenate(found)
             self.last = self._parse(self._last_line) or self.last

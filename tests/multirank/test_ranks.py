@@ -107,3 +107,24 @@ def test_at_the_prompt_continuing_resumes_the_job_and_quitting_ends_it(launcher,
         terminal.sendline(command)
         terminal.expect(pexpect.EOF)
         assert ("total 2" in terminal.before, terminal.wait() == 0) == (command == "continue",) * 2
+
+
+def test_run_watches_the_ranks_that_a_script_spawns():
+    job = """
+        import sys, torch, torch.distributed as dist, torch.multiprocessing as mp
+
+        def work(rank, port):
+            dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+            optimizer = torch.optim.SGD(model.parameters(), 0.1 + 0.1 * rank)
+            for batch in torch.utils.data.DataLoader(torch.arange(24.0).view(6, 4) + rank, 3, num_workers=1):
+                model(batch).sum().backward()
+                optimizer.step()
+            dist.destroy_process_group()
+
+        if __name__ == "__main__":
+            mp.spawn(work, (sys.argv[1],), nprocs=2)
+    """
+    ran = python("-m", "easy_debug", "run", script(job), free_port(), ENABLE_EASY_DUMP="")
+    report = cli(*ran.stderr.rpartition("next: easy-debug")[2].split(), "--json").json
+    assert (report["first"]["cause"], report["warnings"]) == ("learning_rate", [])
