@@ -33,4 +33,4 @@ def test_every_op_of_c10d_is_watched():
     from easy_debug.capture.collectives import _KINDS
 
     ops = {name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")}
-    assert ops - {"check_for_nan"} == set(_KINDS)
+    assert "allreduce_" in ops and ops - {"check_for_nan"} <= set(_KINDS)

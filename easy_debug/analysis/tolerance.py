@@ -30,7 +30,8 @@ GRADIENT_JUMP = 8.0
 PEAK = 8.0
 # Past this incoming error, a fault would pass as its consequence.
 DRIFT, DRIFT_IN_FLOORS = 0.1, 1000
-_UNKNOWN_UPDATE = 0.02
+# What Adam may do to a bias whose gradient is all rounding: to the bias, and unseen by its norm to the outputs.
+_UNKNOWN_UPDATE, _UNSEEN_UPDATE = 0.02, 3e-4
 _FLOAT32 = dtypes.noise("float32")
 _GRADIENT = re.compile("grad", re.IGNORECASE)
 _WEIGHT = re.compile(r"(weight|bias)(_\w+)?$")
@@ -293,6 +294,8 @@ class Judge:
             size, rms = self._siblings.get(_module(pair), (0, 0.0)) if dims < 2 else (0, 0.0)
             scale = max(found.norm, self._neighbours(pair, found, dims), 0.3 * rms * math.sqrt(size))
             self._weights = max(self._weights, found.distance / (scale or 1))
+            if found.basis in ("sums", "norm") and pair.path in self._gradient_errors:
+                self._weights = max(self._weights, _UNSEEN_UPDATE)
             if dims > 1:
                 module = _module(pair)[1]
                 self._module_errors[module] = max(self._module_errors.get(module, 0.0), error)

@@ -45,6 +45,7 @@ _KINDS = {
     "_reduce_scatter_base_": _Kind("reduce_scatter_tensor", 1, 0, 1),
     "reduce_scatter_tensor_coalesced_": _Kind("reduce_scatter_tensor_coalesced", 1, 0, 1),
     "gather_": _Kind("gather", 1, 0, 1),
+    "gather_into_tensor_": _Kind("gather_into_tensor", 1, 0, 1),
     "scatter_": _Kind("scatter", 1, 0, 0),
     "alltoall_": _Kind("all_to_all", 1, 0),
     "alltoall_base_": _Kind("all_to_all_single", 1, 0),

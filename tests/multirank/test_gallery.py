@@ -1,8 +1,11 @@
+import itertools
 import sys
 from pathlib import Path
 
 import pytest
 from launching import PROJECT
+
+import easy_debug as ed
 
 pytest.importorskip("torch", "2.6", "the gallery uses the public FSDP2")
 sys.path.append(str(PROJECT / "distributed"))
@@ -11,8 +14,18 @@ from faults import FAULTS
 
 pytestmark = pytest.mark.xdist_group("gallery")
 FAULTY, CORRECT = gallery.fault_cases("faulty"), gallery.fault_cases("correct") + gallery.correct_cases()
-# Fingerprints share all but the last step of the judging, so a third of the correct runs will do.
+# Fingerprints share all but the last step of the judging, so a sample of the correct runs will do.
 SAMPLE = CORRECT[: len(FAULTS)] + CORRECT[len(FAULTS) :: 5]
+
+LAYOUTS = [
+    "no-sync",
+    "fsdp2",
+    "sequence-parallel",
+    "tensor-parallel-by-hand",
+    "fsdp2-and-tensor-parallel",
+    "pipeline",
+    "ddp",
+]
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +41,11 @@ def roots(tmp_path_factory):
 def test_the_first_finding_is_the_planted_fault(roots, level, case):
     report = gallery.diagnosis(roots[level], case)
     assert gallery.is_located(case.name, report), report
+
+
+@pytest.mark.parametrize("pair", itertools.pairwise(LAYOUTS), ids=" against ".join)
+def test_two_parallel_layouts_are_close_to_each_other(roots, pair):
+    ed.compare_runs(*(f"{roots['tensor']}/{name}-correct-float32-AdamW" for name in pair)).assert_ok()
 
 
 @pytest.mark.parametrize(
