@@ -384,3 +384,15 @@ def test_calls_that_only_one_rank_makes_pair_with_those_of_one_process():
         easy_dump(1, "done")
 
     ed.compare_runs(record("a", run, 2), record("b", run)).assert_ok()
+
+
+def test_a_halved_gradient_is_not_close_however_noisy_those_before_it():
+    def run(errors):
+        return lambda rank: [
+            easy_dump((numbers(9, 9) * (1 - error)).bfloat16(), f"grad{n}") for n, error in enumerate(errors)
+        ]
+
+    assert (
+        ed.compare_runs(record("a", run([0.025, 0.07, 0.19, 0.5])), record("b", run([0] * 4))).verdict
+        == "inconclusive"
+    )

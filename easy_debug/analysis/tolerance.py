@@ -32,6 +32,8 @@ PEAK = 8.0
 DRIFT, DRIFT_IN_FLOORS = 0.1, 1000
 # What Adam may do to a bias whose gradient is all rounding: to the bias, and unseen by its norm to the outputs.
 _UNKNOWN_UPDATE, _UNSEEN_UPDATE = 0.02, 3e-4
+# An error like that of a forgotten factor of 2 is never called close, whatever came in.
+_HALVED = 0.45
 _FLOAT32 = dtypes.noise("float32")
 _GRADIENT = re.compile("grad", re.IGNORECASE)
 _WEIGHT = re.compile(r"(weight|bias)(_\w+)?$")
@@ -219,6 +221,7 @@ class Judge:
             limit *= (1.1 if is_matrix else 1.5) if found.basis == "sketch" else 3.0
         error = found.distance / scale if scale else math.inf if found.distance else 0.0
         ruling = Ruling(error > limit, error, limit)
+        hides_a_fault = _HALVED < error <= limit and phase != "param"
         if not ruling.wrong and self._element_stands_out(pair, found, limit, scale):
             ruling.wrong, ruling.rule = True, "element"
         if ruling.wrong and previous and (phase == "param" or (phase == "dump" and _WEIGHT.search(pair.path))):
@@ -227,7 +230,8 @@ class Judge:
             ruling.wrong = not _only_kinks(fit, result, limit, incoming)
         if ruling.wrong and incoming and self._is_gradient(pair) and len(fit[1].shape) == 1:
             ruling.wrong = not _only_outlying_channels(fit, result, limit)
-        if phase not in ("param", "buffer") and incoming > max(min(DRIFT, DRIFT_IN_FLOORS * floor), 1e-6):
+        adrift = incoming > max(min(DRIFT, DRIFT_IN_FLOORS * floor), 1e-6)
+        if hides_a_fault or (adrift and phase not in ("param", "buffer")):
             self.drifted_at = self.drifted_at if self.drifted else pair.step
             self.drifted = True
         if self.drifted:
