@@ -359,7 +359,8 @@ def _widened_from(fit: tuple[Assembly, Assembly], result: Result) -> float:
     for side, variant in zip(fit, result.variants):
         if side.entry["dtype"] == "float32":
             values = np.asarray(Whole(side, variant).read(next(blocks(side.shape))), np.float32).ravel()
-            fractions = np.frexp(values[np.isfinite(values)])[0]
+            values = values[np.isfinite(values)].astype(np.float64)
+            fractions = np.frexp(values)[0]
             # Round numbers fit any dtype, and say nothing.
             if len(np.unique(fractions)) >= 16 and (values * 64 % 1).any():
                 for dtype, bits in (("bfloat16", 8), ("float16", 11)):

@@ -13,7 +13,10 @@ import gallery
 from faults import FAULTS
 
 pytestmark = pytest.mark.xdist_group("gallery")
-FAULTY, CORRECT = gallery.fault_cases("faulty"), gallery.fault_cases("correct") + gallery.correct_cases()
+# Half of the combinations, to keep the suite short. The gallery's score runs all.
+KINDS = [("float32", "AdamW"), ("bfloat16", "AdamW"), ("autocast", "SGD")]
+FAULTY = gallery.fault_cases("faulty")
+CORRECT = gallery.fault_cases("correct") + [case for case in gallery.correct_cases() if case[2:] in KINDS]
 # Fingerprints share all but the last step of the judging, so a sample of the correct runs will do.
 SAMPLE = CORRECT[: len(FAULTS)] + CORRECT[len(FAULTS) :: 5]
 
