@@ -35,6 +35,7 @@ def fresh_job(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     before = dict(os.environ)
     torch.manual_seed(0)
+    torch.set_flush_denormal(False)  # Kernels that torch 2.4 compiles leave it on.
     yield
     ed.reset_run_id()
     ed.set_step(0)
