@@ -7,7 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 from easy_debug.analysis import assembly, explain
-from easy_debug.analysis.findings import explain_into
+from easy_debug.analysis.findings import EXPLAINED, explain_into
 from easy_debug.analysis.health import code_at
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.tasks import Result, Task, run_task
@@ -15,12 +15,11 @@ from easy_debug.core import dtypes
 from easy_debug.core.dense import Dense
 from easy_debug.core.errors import EasyDebugError
 from easy_debug.core.finding import Finding, place
-from easy_debug.core.leaves import Entry, entry_type
+from easy_debug.core.leaves import Entry, entry_type, is_constant
 from easy_debug.core.selection import Selection
 from easy_debug.store.reader import Run, StepReader
 from easy_debug.store.record import Record
 
-_EXPLAINED = 12
 _CAUSES = {
     "param": (
         "weights",
@@ -88,11 +87,7 @@ class Disagreement:
         return task, run_task(task) if a.shape == b.shape else Result()
 
     def is_constant(self, spot: Spot, rank: int) -> bool:
-        entry = self._leaf(spot, rank)[1]
-        stats = entry.get("stats", {})
-        # A mean as large as the root mean square leaves no room for spread.
-        whole = abs(stats.get("mean") or 0) * math.sqrt(math.prod(entry.get("shape", ())))
-        return math.isclose(whole, stats.get("norm") or 0, rel_tol=1e-5)
+        return is_constant(self._leaf(spot, rank)[1])
 
     def is_rearranged(self, spot: Spot, marks: dict[int, Any]) -> bool:
         """Whether two ranks hold the same numbers in another order, as shards do not by chance."""
@@ -130,7 +125,7 @@ class Disagreement:
             self._promised[id(finding)] = (finding, spot, ranks)
 
     def explain(self, findings: list[Finding]) -> None:
-        for number, finding in enumerate(findings[:_EXPLAINED]):
+        for number, finding in enumerate(findings[:EXPLAINED]):
             if id(finding) in self._promised:
                 self._explain(*self._promised[id(finding)])
                 if not number and finding.phase in _CAUSES:
@@ -147,7 +142,7 @@ class Disagreement:
             )
         task, result = self._measure(spot, ranks)
         if (found := result.difference) is not None:
-            finding.rel_error = None if found.discrete and not found.distance else found.error
+            finding.rel_error = found.reported_error
             finding.estimated = found.basis != "values"
             text = explain.describe(found, task.fits[0][0])
             finding.details.append(

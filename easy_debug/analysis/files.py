@@ -8,7 +8,7 @@ from typing import Any
 
 from easy_debug.analysis import assembly, explain
 from easy_debug.analysis.charts import Charts
-from easy_debug.analysis.findings import Tally
+from easy_debug.analysis.findings import EXPLAINED, Tally
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.order import Key, merge_orders
 from easy_debug.analysis.pairs import Pair, errors_of
@@ -180,7 +180,7 @@ def compare_trees(source: Any, baseline: Any, options: Options, noise: Any = Non
         elif pair.lacking is not None:
             tally.missing(pair)
         elif pair.shapes:
-            explained = len(outcome.findings) < 12
+            explained = len(outcome.findings) < EXPLAINED
             tally.mismatch(pair, _shape_hint(a[pair.leaf][1], b[pair.leaf][1]) if explained else [])
         else:
             tally.take(pair, errors.get((pair.key, pair.leaf)))

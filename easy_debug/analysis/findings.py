@@ -21,7 +21,7 @@ from easy_debug.core.selection import name_ranks
 from easy_debug.core.text import some, tensor_type
 
 # Explaining reads both values again, so only the first findings are.
-_EXPLAINED = 12
+EXPLAINED = 12
 _SIDES = ("source", "baseline")
 Judged = tuple[Task, Result, Ruling]
 
@@ -236,7 +236,7 @@ class Tally:
         assert found is not None
         ranks = sorted({rank for task, result, _ in wrong for rank in _ranks_of(task.fits[result.fit][0], result)})
         finding = self._finding("value", pair, "differs", ranks)
-        finding.rel_error = None if found.discrete and not found.distance else found.error
+        finding.rel_error = found.reported_error
         entry = fit[0].entry
         shape = entry.get("layout", {}).get("shape", fit[0].shape) if fit[0].is_single else fit[0].shape
         finding.tensor = tensor_type(entry["dtype"], shape) if "shape" in entry else entry["dtype"]
@@ -245,9 +245,7 @@ class Tally:
         )
         if pair.phase == "rng":
             finding.details, finding.rel_error = [], None
-        elif len(self.outcome.findings) < (
-            _EXPLAINED if pair.phase in ("dump", "") or not self.first_value else 3
-        ):
+        elif len(self.outcome.findings) < (EXPLAINED if pair.phase in ("dump", "") or not self.first_value else 3):
             explain_into(finding, fit, result, min(ruling.limit * found.norm, 0.3 * found.distance), self.known)
         if (
             pair.phase == "dump"

@@ -7,16 +7,14 @@ from typing import Any
 
 from easy_debug.analysis.topology import watcher_facts
 from easy_debug.core.finding import Finding, Outcome
-from easy_debug.core.leaves import Entry, entry_type, signature
+from easy_debug.core.leaves import Entry, entry_type, is_constant, signature
 from easy_debug.core.selection import name_ranks
 from easy_debug.store.index import Index
 
 
 def _is_telling(entry: Entry) -> bool:
     """A mask of ones, or a handful of labels, may well be equal by chance."""
-    stats, size = entry.get("stats", {}), math.prod(entry.get("shape", ()))
-    spread = not math.isclose(abs(stats.get("mean") or 0) * math.sqrt(size), stats.get("norm") or 0, rel_tol=1e-5)
-    return size >= 4 and spread and entry["dtype"] != "bool"
+    return math.prod(entry.get("shape", ())) >= 4 and not is_constant(entry) and entry["dtype"] != "bool"
 
 
 class Sameness:

@@ -55,6 +55,11 @@ class Difference:
         return self.distance / self.norm if self.distance else 0.0
 
     @property
+    def reported_error(self) -> float | None:
+        """None where the values differ by no amount, as texts do."""
+        return None if self.discrete and not self.distance else self.error
+
+    @property
     def rms(self) -> float:
         return self.norm / math.sqrt(self.size or 1)
 

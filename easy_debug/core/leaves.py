@@ -83,6 +83,13 @@ def leaf_stats(entry: Entry) -> dict[str, Any]:
     return NONFINITE_WORDS.get(entry.get("value", ""), {}) if entry["dtype"] == "float" else entry.get("stats", {})
 
 
+def is_constant(entry: Entry) -> bool:
+    """A mean as large as the root mean square leaves no room for spread."""
+    stats = entry.get("stats", {})
+    whole = abs(stats.get("mean") or 0) * math.sqrt(math.prod(entry.get("shape", ())))
+    return math.isclose(whole, stats.get("norm") or 0, rel_tol=1e-5)
+
+
 def is_mask(entry: Entry) -> bool:
     """Infinities among one constant, as an attention mask has."""
     stats = leaf_stats(entry)
