@@ -85,7 +85,7 @@ class ModelWatcher(Watcher):
             opaque = next(
                 (m for m in chain if parallel.is_compiled(m) or isinstance(m, torch.jit.ScriptModule)), None
             )
-            module = opaque or chain[-1]
+            module = chain[-1] if opaque is None else opaque
             if id(module) in hooked or any(name.startswith(f"{outer}.") or not outer for outer in self._hidden):
                 continue
             hooked.add(id(module))
