@@ -14,7 +14,7 @@ from timing import peak_megabytes, ratio, recording, show
 
 import easy_debug as ed
 from easy_debug import easy_dump
-from easy_debug.store.merge import merge
+from easy_debug.store.transfer.merge import merge
 
 MIB = 1 << 18
 
@@ -126,10 +126,10 @@ def big_files() -> None:
 
 def _ranks(name: str, world: int, steps: int) -> str:
     """Write 100 fingerprints a step on each rank, through the writer."""
-    from easy_debug.core.dense import Dense
-    from easy_debug.core.leaves import describe_leaf
-    from easy_debug.store.lines import rank_folder
-    from easy_debug.store.writer import Writer
+    from easy_debug.schema.codec import rank_folder
+    from easy_debug.store.runs.writer import Writer
+    from easy_debug.tensors.dense import Dense
+    from easy_debug.tensors.leaves import describe_leaf
 
     values = np.random.default_rng(0).standard_normal((steps, 100, 8, 8), np.float32)
     leaves = [

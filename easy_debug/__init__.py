@@ -8,43 +8,43 @@ from typing import TYPE_CHECKING, Any
 from easy_debug.easy_dump import easy_dump, get_run_id, reset_run_id, set_run_id
 
 if TYPE_CHECKING:
-    from easy_debug.capture.collectives import watch_collectives
-    from easy_debug.capture.debug_info import debug_info
-    from easy_debug.capture.modules import watch
-    from easy_debug.capture.ops import watch_ops
-    from easy_debug.capture.session import flush, reset_disk_usage, set_step
-    from easy_debug.capture.validate import validate_correctness
-    from easy_debug.core.errors import EasyDebugError
-    from easy_debug.ranks.agreement import assert_in_sync, print_summary
-    from easy_debug.ranks.console import configure_logging, print_in_order, rank_log, rank_print
-    from easy_debug.ranks.debugger import set_trace
-    from easy_debug.report.api import check, compare_ranks, compare_runs
-    from easy_debug.store.reader import open_run
+    from easy_debug.api import check, compare_ranks, compare_runs
+    from easy_debug.base.errors import EasyDebugError
+    from easy_debug.capture.probes.collectives import watch_collectives
+    from easy_debug.capture.probes.modules import watch
+    from easy_debug.capture.probes.ops import watch_ops
+    from easy_debug.capture.recording.session import flush, reset_disk_usage, set_step
+    from easy_debug.interactive.agreement import assert_in_sync, print_summary
+    from easy_debug.interactive.console import configure_logging, print_in_order, rank_log, rank_print
+    from easy_debug.interactive.debug_info import debug_info
+    from easy_debug.interactive.debugger import set_trace
+    from easy_debug.interactive.validate import validate_correctness
+    from easy_debug.store.runs.run import open_run
 
 __version__ = "0.1.0"
 
 # Imported on first use, since most of these bring in torch, which takes seconds.
 _HOMES = {
-    "EasyDebugError": "core.errors",
-    "assert_in_sync": "ranks.agreement",
-    "check": "report.api",
-    "compare_ranks": "report.api",
-    "compare_runs": "report.api",
-    "configure_logging": "ranks.console",
-    "debug_info": "capture.debug_info",
-    "flush": "capture.session",
-    "open_run": "store.reader",
-    "print_in_order": "ranks.console",
-    "print_summary": "ranks.agreement",
-    "rank_log": "ranks.console",
-    "rank_print": "ranks.console",
-    "reset_disk_usage": "capture.session",
-    "set_step": "capture.session",
-    "set_trace": "ranks.debugger",
-    "validate_correctness": "capture.validate",
-    "watch": "capture.modules",
-    "watch_collectives": "capture.collectives",
-    "watch_ops": "capture.ops",
+    "EasyDebugError": "base.errors",
+    "assert_in_sync": "interactive.agreement",
+    "check": "api",
+    "compare_ranks": "api",
+    "compare_runs": "api",
+    "configure_logging": "interactive.console",
+    "debug_info": "interactive.debug_info",
+    "flush": "capture.recording.session",
+    "open_run": "store.runs.run",
+    "print_in_order": "interactive.console",
+    "print_summary": "interactive.agreement",
+    "rank_log": "interactive.console",
+    "rank_print": "interactive.console",
+    "reset_disk_usage": "capture.recording.session",
+    "set_step": "capture.recording.session",
+    "set_trace": "interactive.debugger",
+    "validate_correctness": "interactive.validate",
+    "watch": "capture.probes.modules",
+    "watch_collectives": "capture.probes.collectives",
+    "watch_ops": "capture.probes.ops",
 }
 
 __all__ = [

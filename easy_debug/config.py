@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from easy_debug.core.errors import EasyDebugError
-from easy_debug.core.selection import Selection, parse_pattern
-from easy_debug.core.text import decode_text
+from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.selection import Selection, parse_pattern
+from easy_debug.base.text import decode_text
 
 LEVELS = ("tensor", "fingerprint", "stats")
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True}

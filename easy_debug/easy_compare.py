@@ -2,8 +2,8 @@
 
 import sys
 
-from easy_debug.report.api import compare_values
-from easy_debug.store.files import load_file
+from easy_debug.api import compare_values
+from easy_debug.store.formats.detection import load_file
 
 __all__ = ["compare_values", "load_file"]
 

@@ -35,11 +35,11 @@ def easy_dump(
         _config.parse_level(level)
     if not _config.enabled():
         if layout is not None and layout not in ("replicated", "local", "distinct"):
-            from easy_debug.core.layout import parse_layout
+            from easy_debug.tensors.shards import parse_layout
 
             parse_layout(layout)
         return None
-    from easy_debug.capture import dump
+    from easy_debug.capture.probes import dump
 
     frame = sys._getframe(1)
     caller = dump.Caller(frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno)
@@ -52,7 +52,7 @@ def _is_compiling() -> bool:
 
 def _dump_in_graph(*arguments: Any) -> None:
     if _prepare_graph():
-        from easy_debug.capture.compiled import dump_in_graph
+        from easy_debug.capture.probes.dump_in_graph import dump_in_graph
 
         dump_in_graph(*arguments)
 
@@ -60,7 +60,7 @@ def _dump_in_graph(*arguments: Any) -> None:
 def _prepare_graph() -> bool:
     """Dynamo runs this for real while it traces, and takes the result as a constant."""
     if _config.enabled():
-        import easy_debug.capture.compiled  # noqa: F401
+        import easy_debug.capture.probes.dump_in_graph  # noqa: F401
     return _config.enabled()
 
 
@@ -81,7 +81,7 @@ def get_run_id() -> str:
 
 def reset_run_id() -> None:
     """End this run. Later records start a new one, unless EASY_DUMP_RUN_ID names it."""
-    if session := _modules.get("easy_debug.capture.session"):
+    if session := _modules.get("easy_debug.capture.recording.session"):
         session.close()
     _job.reset_run_id()
 

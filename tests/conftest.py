@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import easy_debug as ed
-from easy_debug.capture import session
+from easy_debug.capture.recording import session
 
 settings.register_profile(
     "quick",

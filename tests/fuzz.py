@@ -10,11 +10,11 @@ import tempfile
 import atheris
 
 with atheris.instrument_imports(include=["easy_debug"]):
-    from easy_debug.analysis.files import compare_trees
+    from easy_debug.analysis.commands.compare_files import compare_trees
     from easy_debug.analysis.options import Options
-    from easy_debug.core.errors import EasyDebugError
+    from easy_debug.base.errors import EasyDebugError
     from easy_debug.report.view import view_tree
-    from easy_debug.store.files import read_tree
+    from easy_debug.store.formats.detection import read_tree
 
 PATH = os.path.join(tempfile.mkdtemp(), "input")
 

@@ -20,10 +20,10 @@ from recording import cli, needs_torch, numbers
 from test_dump import unusual_values
 
 import easy_debug as ed
-from easy_debug.core.dense import Dense
-from easy_debug.core.nested import flatten
 from easy_debug.easy_compare import compare_values, load_file
-from easy_debug.store.files import read_tree
+from easy_debug.store.formats.detection import read_tree
+from easy_debug.tensors.dense import Dense
+from easy_debug.tensors.trees import flatten
 
 
 class Planted:

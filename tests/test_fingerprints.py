@@ -12,10 +12,12 @@ from test_watch import awkward_job, masked_job
 
 import easy_debug as ed
 from easy_debug import easy_dump
-from easy_debug.capture import device, recorder
-from easy_debug.core import bridge, fingerprint
-from easy_debug.core.layout import shard_index
-from easy_debug.core.leaves import describe_leaf
+from easy_debug.capture.recording import recorder
+from easy_debug.capture.summaries import device
+from easy_debug.tensors import fingerprint
+from easy_debug.tensors import torch_tensors as bridge
+from easy_debug.tensors.leaves import describe_leaf
+from easy_debug.tensors.shards import shard_index
 
 DTYPES = [
     torch.float32,

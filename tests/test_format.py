@@ -12,11 +12,11 @@ from launching import PROJECT
 from recording import cli, mlp, record, train, where
 
 import easy_debug as ed
-from easy_debug.core import fingerprint
-from easy_debug.core.dense import Dense
-from easy_debug.core.digest import digest
-from easy_debug.store import lines
+from easy_debug.schema import codec as lines
 from easy_debug.store.formats import torch_writer
+from easy_debug.tensors import fingerprint
+from easy_debug.tensors.dense import Dense
+from easy_debug.tensors.digest import digest
 
 SAMPLES = Path(__file__).parent / "formats"
 VALUES = {

@@ -8,8 +8,8 @@ from recording import cli, mlp, numbers, record, train
 
 import easy_debug as ed
 from easy_debug import easy_dump
-from easy_debug.analysis.charts import WRONG, Charts
-from easy_debug.core.finding import Finding, Outcome
+from easy_debug.analysis.findings.charts import WRONG, Charts
+from easy_debug.analysis.findings.finding import Finding, Outcome
 from easy_debug.report.report import Report
 
 KEY = "</script><b>x</b>"

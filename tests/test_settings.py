@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import easy_debug as ed
 from easy_debug import config
-from easy_debug.core.selection import Selection, pack_numbers, unpack_numbers
+from easy_debug.base.selection import Selection, pack_numbers, unpack_numbers
 from easy_debug.ranks import identity
 
 DOTENV = "# ours\nexport ENABLE_EASY_DUMP = \"Yes\"  # on\nOTHER=$(x\nEASY_DUMP_PATH='my run'\n"

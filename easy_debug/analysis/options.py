@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from easy_debug.core.difference import Bounds
-from easy_debug.core.errors import EasyDebugError
-from easy_debug.core.layout import Layout, parse_layout
-from easy_debug.core.selection import Selection, optional_pattern, parse_pattern
+from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.selection import Selection, optional_pattern, parse_pattern
+from easy_debug.tensors.difference import Bounds
+from easy_debug.tensors.shards import Layout, parse_layout
 
 Rules = tuple[tuple[re.Pattern[str], Any], ...]
 

@@ -7,9 +7,9 @@ import re
 from typing import Any, NoReturn
 
 import easy_debug
+from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.text import suggestion
 from easy_debug.config import LEVELS
-from easy_debug.core.errors import EasyDebugError
-from easy_debug.core.text import suggestion
 
 _STATUS = "exit status: 0 identical or close, 1 different, 2 inconclusive"
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from easy_debug.api import check
 from easy_debug.cli.output import flags, show
-from easy_debug.report.api import check
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import time
 
-from easy_debug.core.finding import place
-from easy_debug.core.text import escape
-from easy_debug.store.listing import describe_run, record_type
-from easy_debug.store.reader import Run, open_run
+from easy_debug.analysis.findings.finding import place
+from easy_debug.base.text import escape
+from easy_debug.store.runs.listing import describe_run, record_type
+from easy_debug.store.runs.run import Run, open_run
 
 _PAUSE = 0.3
 

@@ -9,9 +9,9 @@ import os
 import sys
 from collections.abc import Sequence
 
+from easy_debug.base.errors import EasyDebugError, describe
+from easy_debug.base.text import escape
 from easy_debug.cli.arguments import parse
-from easy_debug.core.errors import EasyDebugError, describe
-from easy_debug.core.text import escape
 
 INCONCLUSIVE = 2
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 
+from easy_debug.base.selection import Selection
+from easy_debug.base.text import byte_size, count, escape
 from easy_debug.cli.main import INCONCLUSIVE, complain
 from easy_debug.config import parse_run_id
-from easy_debug.core.selection import Selection
-from easy_debug.core.text import byte_size, count, escape
-from easy_debug.store.listing import describe_ranks
-from easy_debug.store.merge import merge
-from easy_debug.store.reader import open_run
+from easy_debug.store.runs.listing import describe_ranks
+from easy_debug.store.runs.run import open_run
+from easy_debug.store.transfer.merge import merge
 
 _SHOWN = 10
 

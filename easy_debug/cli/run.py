@@ -13,13 +13,13 @@ import sys
 from collections.abc import Callable
 
 from easy_debug import config
-from easy_debug.capture import session
-from easy_debug.core.errors import EasyDebugError
-from easy_debug.core.selection import parse_pattern
-from easy_debug.core.text import escape
-from easy_debug.ranks.console import write_whole
+from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.selection import parse_pattern
+from easy_debug.base.text import escape
+from easy_debug.capture.recording import session
+from easy_debug.interactive.console import write_whole
 from easy_debug.ranks.job import job
-from easy_debug.store.files import not_found
+from easy_debug.store.formats.detection import not_found
 
 
 def _set_environment(arguments: argparse.Namespace) -> None:
@@ -48,7 +48,7 @@ def prepare(arguments: argparse.Namespace) -> Callable[[], int]:
     else:
         sys.path[0] = os.path.dirname(os.path.realpath(words[0]))
     _set_environment(arguments)
-    from easy_debug.capture.discovery import start
+    from easy_debug.capture.unchanged_script.discovery import start
 
     found = start(arguments.phases, arguments.on_nonfinite, arguments.ops, not arguments.no_collectives)
     return functools.partial(_launch, words, arguments.module, found)

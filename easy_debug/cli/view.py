@@ -10,14 +10,14 @@ import sys
 from collections.abc import Iterator
 
 from easy_debug.analysis.options import Options
+from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.text import byte_size, escape
 from easy_debug.cli.main import INCONCLUSIVE, complain
 from easy_debug.cli.output import flags
-from easy_debug.core.errors import EasyDebugError
-from easy_debug.core.text import byte_size, escape
 from easy_debug.report.view import view_run, view_tree
-from easy_debug.store.files import read_tree
-from easy_debug.store.locate import is_run
-from easy_debug.store.reader import open_run
+from easy_debug.store.formats.detection import read_tree
+from easy_debug.store.runs.locate import is_run
+from easy_debug.store.runs.run import open_run
 
 
 def _expanded(patterns: list[str]) -> list[str]:

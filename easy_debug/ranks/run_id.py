@@ -13,7 +13,7 @@ import tempfile
 import time
 import zlib
 
-from easy_debug.core.errors import warn
+from easy_debug.base.errors import warn
 from easy_debug.ranks.identity import Identity, process_group_module, spawn_index
 
 _MPI_JOB = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_JOBID", "PMI_KVSNAME", "PALS_APID")

@@ -8,8 +8,8 @@ import json
 from importlib import resources
 from typing import Any
 
-from easy_debug.core.finding import Finding, Outcome
-from easy_debug.core.text import escape, shorten
+from easy_debug.analysis.findings.finding import Finding, Outcome
+from easy_debug.base.text import escape, shorten
 from easy_debug.report import text
 
 _MOST_FINDINGS, _MOST_WARNINGS = 200, 100

@@ -6,7 +6,7 @@ import html
 import os
 from typing import Any
 
-from easy_debug.core.finding import Finding, Outcome
+from easy_debug.analysis.findings.finding import Finding, Outcome
 from easy_debug.report import page, text
 
 SCHEMA = 1

@@ -6,8 +6,8 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from easy_debug.core.finding import Finding, Outcome
-from easy_debug.core.text import count, escape, shorten, some
+from easy_debug.analysis.findings.finding import Finding, Outcome
+from easy_debug.base.text import count, escape, shorten, some
 
 _COLOURS = {"identical": "32", "close": "32", "different": "31", "inconclusive": "33"}
 _SHOWN_WARNINGS = 5

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from easy_debug.analysis.findings.finding import place
 from easy_debug.analysis.options import Options
-from easy_debug.core import dtypes
-from easy_debug.core.dense import Dense
-from easy_debug.core.digest import odd_ranks
-from easy_debug.core.finding import place
-from easy_debug.core.layout import describe_layout
-from easy_debug.core.leaves import Entry, entry_type, signature
-from easy_debug.core.nested import CLASS_KEY, LONG_LIST, numbers_as_array
-from easy_debug.core.selection import pack_numbers, selects
-from easy_debug.core.stats import describe_stats, nonfinite, statistics
-from easy_debug.core.text import count, number, shorten, table, tensor_type
-from easy_debug.store.reader import Run, StepReader
+from easy_debug.base.selection import pack_numbers, selects
+from easy_debug.base.text import count, number, shorten, table, tensor_type
+from easy_debug.store.runs.run import Run, StepReader
+from easy_debug.tensors import dtypes
+from easy_debug.tensors.dense import Dense
+from easy_debug.tensors.digest import odd_ranks
+from easy_debug.tensors.leaves import Entry, entry_type, signature
+from easy_debug.tensors.shards import describe_layout
+from easy_debug.tensors.statistics import describe_stats, nonfinite, statistics
+from easy_debug.tensors.trees import CLASS_KEY, LONG_LIST, numbers_as_array
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _BINS, _VALUES, _CHILDREN, _TEXT_LINES, _VARIANTS = 24, 8, 2000, 40, 8

@@ -16,7 +16,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-from easy_debug.core.errors import EasyDebugError, NotFoundError, describe, import_extra
+from easy_debug.base.errors import EasyDebugError, NotFoundError, describe, import_extra
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]*(://|::)")
 _HOST = re.compile(r"((?:[^/:@\s]+@)?(?:\[[^\]]+\]|[^/:@\s]+)):(.*)", re.DOTALL)

@@ -8,8 +8,8 @@ from launching import SCRIPTS, python, started, torchrun, until
 from recording import cli, needs_torch, recording
 
 import easy_debug as ed
-from easy_debug.capture import session
-from easy_debug.store import collective_log
+from easy_debug.capture.recording import session
+from easy_debug.store.runs import collective_log
 
 HANGS = {
     "sleep": ("absent", [1]),

@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from typing import Any
 
-from easy_debug.core.errors import EasyDebugError
+from easy_debug.base.errors import EasyDebugError
 from easy_debug.store.formats.buffers import Cursor, pieces, scratch
 
 # Deflate cannot pack tighter than this.

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from easy_debug.core.dense import Dense
-from easy_debug.core.errors import EasyDebugError
-from easy_debug.core.text import byte_size
+from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.text import byte_size
+from easy_debug.tensors.dense import Dense
 
 Buffer = bytes | mmap.mmap
 # A map holds a file descriptor, and below this size it is no faster than a read.

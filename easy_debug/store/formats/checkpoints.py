@@ -9,14 +9,14 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from easy_debug.core import dtypes
-from easy_debug.core.dense import Dense, blocks
-from easy_debug.core.errors import EasyDebugError
+from easy_debug.base.errors import EasyDebugError
 from easy_debug.store.formats.archive import Archive
 from easy_debug.store.formats.buffers import Cursor, array_in, open_buffer, scratch
 from easy_debug.store.formats.pickled_torch import TorchBuilders
 from easy_debug.store.formats.pickles import read_pickle
 from easy_debug.store.formats.torch_files import read_torch_zip, torch_folder
+from easy_debug.tensors import dtypes
+from easy_debug.tensors.dense import Dense, blocks
 
 _ENTRIES = (".metadata", "*.safetensors.index.json", "*.bin.index.json", "model.safetensors", "pytorch_model.bin")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from easy_debug.core.errors import EasyDebugError
+from easy_debug.base.errors import EasyDebugError
 from easy_debug.store.formats.archive import Archive
 from easy_debug.store.formats.buffers import Cursor, array_in
 from easy_debug.store.formats.pickled_torch import TorchBuilders

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from easy_debug.core import dtypes
-from easy_debug.core.dense import Dense
-from easy_debug.core.errors import EasyDebugError
-from easy_debug.core.nested import StandIn
+from easy_debug.base.errors import EasyDebugError
 from easy_debug.store.formats.buffers import array_in
+from easy_debug.tensors import dtypes
+from easy_debug.tensors.dense import Dense
+from easy_debug.tensors.trees import StandIn
 
 
 class PickledDtype(StandIn):

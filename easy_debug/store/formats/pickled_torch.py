@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from easy_debug.core import dtypes, sparse
-from easy_debug.core.bridge import META_PREFIX
-from easy_debug.core.dense import Dense
-from easy_debug.core.errors import EasyDebugError
-from easy_debug.core.nested import StandIn
-from easy_debug.core.text import tensor_type
+from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.text import tensor_type
 from easy_debug.store.formats.buffers import array_in
+from easy_debug.tensors import dtypes, sparse
+from easy_debug.tensors.dense import Dense
+from easy_debug.tensors.torch_tensors import META_PREFIX
+from easy_debug.tensors.trees import StandIn
 
 STORAGE_TYPES = {
     "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16",

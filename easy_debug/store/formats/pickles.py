@@ -11,11 +11,11 @@ import struct
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
-from easy_debug.core.dense import Dense
-from easy_debug.core.errors import EasyDebugError
-from easy_debug.core.nested import StandIn
+from easy_debug.base.errors import EasyDebugError
 from easy_debug.store.formats import pickled_numpy
 from easy_debug.store.formats.buffers import Cursor
+from easy_debug.tensors.dense import Dense
+from easy_debug.tensors.trees import StandIn
 
 Builder = Callable[..., Any]
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from easy_debug.core import dtypes
-from easy_debug.core.dense import Dense
-from easy_debug.core.errors import EasyDebugError
+from easy_debug.base.errors import EasyDebugError
 from easy_debug.store.formats.buffers import MAX_HEADER, array_in
+from easy_debug.tensors import dtypes
+from easy_debug.tensors.dense import Dense
 
 _DTYPES = {
     "BOOL": "bool", "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "C64": "complex64",

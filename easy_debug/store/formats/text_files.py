@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from easy_debug.core.errors import EasyDebugError
+from easy_debug.base.errors import EasyDebugError
 
 _WORDS = {"True": True, "False": False, "None": None}
 # No leading zeros: "007" is a name.

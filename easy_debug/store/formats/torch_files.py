@@ -5,14 +5,14 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-from easy_debug.core import dtypes
-from easy_debug.core.dense import Dense
-from easy_debug.core.errors import EasyDebugError
-from easy_debug.core.nested import StandIn
+from easy_debug.base.errors import EasyDebugError
 from easy_debug.store.formats.archive import Archive
 from easy_debug.store.formats.buffers import Cursor
 from easy_debug.store.formats.pickled_torch import TorchBuilders, storage_dtype, storage_in
 from easy_debug.store.formats.pickles import read_pickle
+from easy_debug.tensors import dtypes
+from easy_debug.tensors.dense import Dense
+from easy_debug.tensors.trees import StandIn
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from easy_debug.core.dense import Dense
 from easy_debug.store.formats.pickled_torch import STORAGE_TYPES
+from easy_debug.tensors.dense import Dense
 
 _STORAGES = {
     dtype: f"ctorch\n{name}Storage\n".encode() for name, dtype in STORAGE_TYPES.items() if name != "Untyped"

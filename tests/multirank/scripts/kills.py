@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import easy_debug as ed
-import easy_debug.capture.dump
+import easy_debug.capture.probes.dump
 import easy_debug.cli.merge
 from easy_debug.cli.main import main
 

@@ -1,0 +1,1 @@
+"""Findings as data, their evidence, and their ranking."""

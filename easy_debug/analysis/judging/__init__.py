@@ -1,0 +1,1 @@
+"""Whether rounding explains a difference."""

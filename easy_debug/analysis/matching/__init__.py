@@ -1,0 +1,1 @@
+"""Which records are counterparts: across ranks, across runs, and in collectives."""

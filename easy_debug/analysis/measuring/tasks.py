@@ -1,0 +1,120 @@
+"""The unit of work of a comparison: plain data in, plain data out, so that it can run anywhere."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from easy_debug.analysis.measuring.estimate import estimate
+from easy_debug.analysis.resharding.assembly import Assembly, Whole, entry_shape
+from easy_debug.base.errors import DamagedError, EasyDebugError, NoValueError
+from easy_debug.tensors.difference import Advance, Bounds, Difference, measure
+from easy_debug.tensors.leaves import Entry, inline_value, is_exact, signature
+from easy_debug.tensors.trees import numbers_as_array
+
+
+@dataclass(slots=True)
+class Task:
+    # The ways in which source and baseline may fit together, the likeliest first.
+    fits: list[tuple[Assembly, Assembly]]
+    bounds: Bounds | None = None
+    # An error that no other fit needs to beat.
+    good_enough: float = 0.0
+
+
+@dataclass(slots=True)
+class Result:
+    difference: Difference | None = None
+    fit: int = 0
+    # The replicas of source and baseline that are furthest apart.
+    variants: tuple[int, int] = (0, 0)
+    # Why there is no difference.
+    trouble: str = ""
+    damaged: bool = False
+
+
+def recorded_as_equal(a: Entry, b: Entry) -> Difference | None:
+    """Return what there is to know of two leaves whose index entries already say that they are equal."""
+    mark = signature(a)
+    if mark[1] is None or mark != signature(b) or not (is_exact(a) or a["stats"] == b["stats"]):
+        return None
+    stats = b.get("stats", {})
+    nans = stats.get("nan", 0) if "shape" in b else int(b["dtype"] == "float" and b["value"] == "nan")
+    basis = "values" if is_exact(a) else "sketch"
+    return Difference(size=math.prod(entry_shape(b)), norm=stats.get("norm") or 0.0, nans=nans, basis=basis)
+
+
+def settled_by_index(task: Task) -> Result | None:
+    """Return the result of a task that needs no value read."""
+    source, baseline = task.fits[0]
+    plain = source.is_single and baseline.is_single and source.variants == baseline.variants == 1
+    equal = recorded_as_equal(source.entry, baseline.entry) if plain else None
+    return Result(equal) if equal else None
+
+
+def _is_number(entry: Entry) -> bool:
+    return "shape" in entry or ("value" in entry and numbers_as_array(inline_value(entry)) is not None)
+
+
+def _of_others(source: Assembly, baseline: Assembly, variants: tuple[int, int]) -> Difference:
+    """Compare text, None, and integers too long for an array."""
+    leaves = [side.leaves(variant)[0] for side, variant in zip((source, baseline), variants)]
+    try:
+        a, b = (leaf.load() for leaf in leaves)
+        a, b = (value.values().item() if hasattr(value, "raw") else value for value in (a, b))
+    except NoValueError:
+        return Difference(unequal=1, discrete=True)
+    return Difference(unequal=int(a != b), discrete=True, pair=(a, b))
+
+
+def difference_of(
+    source: Assembly,
+    baseline: Assembly,
+    variants: tuple[int, int],
+    bounds: Bounds | None,
+    give_up: float = math.inf,
+    advance: Advance | None = None,
+) -> Difference:
+    a, b = source.leaves(variants[0])[0].entry, baseline.leaves(variants[1])[0].entry
+    if source.is_single and baseline.is_single and (equal := recorded_as_equal(a, b)):
+        return equal
+    if not (_is_number(a) and _is_number(b)):
+        return _of_others(source, baseline, variants)
+    if all(leaf.has_value for leaf in (*source.leaves(variants[0]), *baseline.leaves(variants[1]))):
+        try:
+            return measure(Whole(source, variants[0]), Whole(baseline, variants[1]), bounds, give_up, advance)
+        except NoValueError:
+            pass
+    return estimate(source, baseline, variants, bounds)
+
+
+def badness(found: Difference) -> tuple[int, float, int]:
+    return found.nonfinite, found.distance, found.unequal
+
+
+def run_task(task: Task, advance: Advance | None = None) -> Result:
+    """Find the fit that leaves the least error, and under it the replica that is worst."""
+    best: tuple[int, float, int] | None = None
+    result = Result()
+    for number, (source, baseline) in enumerate(task.fits):
+        give_up = best[1] if best and not best[0] else math.inf
+        pairs = [(n, 0) for n in range(source.variants)] + [(0, n) for n in range(1, baseline.variants)]
+        try:
+            found = {pair: difference_of(source, baseline, pair, task.bounds, give_up, advance) for pair in pairs}
+            closest = min(found.values(), key=badness)
+            # Estimates that cannot tell two fits apart must not prefer the one that says less.
+            margin = 1.0 if closest.basis == "values" else 0.1
+            if best is not None and badness(closest)[:2] >= (best[0], best[1] * margin):
+                continue
+            best, worst = badness(closest), max(found, key=lambda pair: badness(found[pair]))
+            if found[worst].distance > give_up:
+                found[worst] = difference_of(source, baseline, worst, task.bounds)
+        except NoValueError as error:
+            result.trouble = str(error)
+            continue
+        except EasyDebugError as error:
+            return Result(trouble=str(error), damaged=isinstance(error, DamagedError))
+        result = Result(found[worst], number, worst)
+        if closest.error <= task.good_enough:
+            break
+    return result

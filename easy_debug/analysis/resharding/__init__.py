@@ -1,0 +1,1 @@
+"""How pieces on several ranks make one tensor."""

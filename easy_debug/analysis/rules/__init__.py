@@ -1,0 +1,1 @@
+"""One file a rule. A rule that is put in this folder is found and run."""

@@ -1,0 +1,69 @@
+"""The commands, as functions."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from easy_debug.analysis.commands import check_run as one_run
+from easy_debug.analysis.commands import compare_files as files
+from easy_debug.analysis.commands import compare_runs as runs
+from easy_debug.analysis.options import Options
+from easy_debug.report.report import Report
+from easy_debug.store.runs.run import Run, open_run
+from easy_debug.tensors.trees import normalise
+
+RunLike = str | os.PathLike[str] | Run
+
+
+def _finished(report: Report, html: Any) -> Report:
+    if html is not None:
+        report.write_html(html)
+    return report
+
+
+def compare_values(
+    a: Any,
+    b: Any,
+    detailed: bool = False,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    exact: bool = False,
+) -> tuple[bool, str]:
+    """Return whether two values are equal or differ by rounding alone, and a text that says how. `b` is the baseline."""
+    options = Options.of(rtol=rtol, atol=atol, exact=exact)
+    report = Report(files.compare_trees(normalise(a), normalise(b), options), detailed)
+    return report.ok, str(report)
+
+
+def compare_runs(
+    source: RunLike,
+    baseline: RunLike,
+    *,
+    noise: RunLike | None = None,
+    detailed: bool = False,
+    html: Any = None,
+    **flags: Any,
+) -> Report:
+    """Compare a run with a baseline of any layout. The keywords are the flags of `easy-debug compare`."""
+    options = Options.of(**flags)
+    a, b = (open_run(run, allow_pickle=options.allow_pickle) for run in (source, baseline))
+    third = None if noise is None else open_run(noise, allow_pickle=options.allow_pickle)
+    return _finished(Report(runs.compare_runs(a, b, third, options), detailed), html)
+
+
+def _examine(run: RunLike, everything: bool, detailed: bool, html: Any, flags: dict[str, Any]) -> Report:
+    options = Options.of(**flags)
+    outcome = one_run.examine(open_run(run, allow_pickle=options.allow_pickle), options, everything)
+    return _finished(Report(outcome, detailed), html)
+
+
+def compare_ranks(run: RunLike, *, detailed: bool = False, html: Any = None, **flags: Any) -> Report:
+    """Compare the ranks of one run with each other."""
+    return _examine(run, False, detailed, html, flags)
+
+
+def check(run: RunLike, *, detailed: bool = False, html: Any = None, **flags: Any) -> Report:
+    """Report all that one run can show: replicas that come apart, a NaN's origin, hangs and damage."""
+    return _examine(run, True, detailed, html, flags)

@@ -1,0 +1,1 @@
+"""The one way from a probe to the run's folder."""

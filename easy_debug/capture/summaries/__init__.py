@@ -1,0 +1,1 @@
+"""Statistics, digests and fingerprints of a live tensor: one routine for each device."""

@@ -1,1 +1,0 @@
-"""Values, records and findings. No input or output."""

@@ -1,0 +1,1 @@
+"""The only calls into torch's devices and dispatcher state."""

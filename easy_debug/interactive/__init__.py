@@ -1,0 +1,1 @@
+"""Helpers that a person calls inside a job. They work with recording off."""

@@ -1,0 +1,233 @@
+"""Tells a file's format by its content, and reads it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+import os
+import pickle
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from easy_debug.base.errors import EasyDebugError, NotFoundError, describe
+from easy_debug.base.text import decode_text, suggestion, wide_encoding
+from easy_debug.store.formats import checkpoints, numpy_files, safetensors, text_files, torch_files
+from easy_debug.store.formats.archive import Archive
+from easy_debug.store.formats.buffers import open_buffer
+from easy_debug.store.formats.pickled_torch import TorchBuilders
+from easy_debug.store.sources import is_remote, read_remote_file
+from easy_debug.tensors import torch_tensors as bridge
+from easy_debug.tensors.dense import Dense
+from easy_debug.tensors.trees import MAX_DEPTH, StandIn, normalise
+
+_BINARY = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".npy", ".npz", ".safetensors", ".distcp")
+_LINES = (".jsonl", ".ndjson")
+_COMPRESSED = {b"\x1f\x8b": "gzip", b"BZh9": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+
+
+@dataclass
+class Contents:
+    value: Any
+    format: str
+    # Whether torch would load a kind of tensor that `value` only stands for.
+    unusual: bool = False
+
+
+def not_found(path: str) -> NotFoundError:
+    folder = os.path.dirname(path) or "."
+    hint = suggestion(os.path.basename(path), os.listdir(folder)) if os.access(folder + "/.", os.R_OK) else ""
+    return NotFoundError(f"{path}: no such file or folder.{hint or ' Check the path.'}")
+
+
+@contextlib.contextmanager
+def _blaming(path: str) -> Iterator[None]:
+    """Whatever a file does to a parser becomes one line that names the file."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except NotFoundError:
+        raise
+    except FileNotFoundError:
+        raise not_found(path) from None
+    except RecursionError:
+        raise EasyDebugError(f"{path}: it is nested more than {MAX_DEPTH} levels deep") from None
+    except EasyDebugError as error:
+        remedy = ". Copy or save it again." if re.search("truncated|damaged|claims|missing", str(error)) else ""
+        raise EasyDebugError(str(error) if str(error).startswith(path) else f"{path}: {error}{remedy}") from None
+    except OSError as error:
+        raise EasyDebugError(f"{path}: cannot be read: {error.strerror or error}") from None
+    except Exception as error:
+        raise EasyDebugError(f"{path}: it is damaged ({describe(error)}). Copy or save it again.") from None
+
+
+def parse(buffer: Any, path: str) -> Contents:
+    head, suffix = bytes(buffer[:512]), os.path.splitext(path)[1].lower()
+    builders = TorchBuilders()
+    if not head and suffix != ".txt":
+        raise EasyDebugError("it is empty (0 bytes). Copy or save it again.")
+    if head.startswith(b"version https://git-lfs"):
+        raise EasyDebugError("it is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        archive = Archive(buffer)
+        if folder := torch_files.torch_folder(archive):
+            return Contents(torch_files.read_torch_zip(archive, folder, builders), "torch", builders.unusual)
+        if suffix == ".npz" or any(name.endswith(".npy") for name in archive.members):
+            return Contents(numpy_files.read_npz(archive), "npz")
+        raise EasyDebugError("it is a zip file that neither torch nor NumPy wrote. Unpack it first.")
+    if head.startswith(numpy_files.MAGIC):
+        return Contents(numpy_files.read_npy_file(buffer), "npy")
+    if safetensors.is_safetensors(head):
+        return Contents(safetensors.read_safetensors(buffer), "safetensors")
+    for magic, tool in _COMPRESSED.items():
+        if head.startswith(magic):
+            raise EasyDebugError(f"it is compressed with {tool}. Unpack it first.")
+    certain = re.match(rb"\x80[\x02-\x05]|L119547037146038801333356L", head)
+    if certain or (suffix not in (".txt", ".json", *_LINES) and (suffix in _BINARY or buffer[-1:] == b".")):
+        try:
+            value, legacy = torch_files.read_pickle_or_legacy(buffer, builders)
+            return Contents(value, "torch legacy" if legacy else "pickle", builders.unusual)
+        except Exception:
+            # Pickle protocols 0 and 1 have no mark, so this was a guess.
+            if certain:
+                raise
+    return _parse_text(buffer, head, path, suffix)
+
+
+def _parse_text(buffer: Any, head: bytes, path: str, suffix: str) -> Contents:
+    wide = wide_encoding(head)
+    like_json = head.decode(wide or "utf-8-sig", "ignore").lstrip().startswith(("{", "["))
+    unknown = EasyDebugError("it is truncated, or not a torch, NumPy, safetensors, pickle, JSON or text file")
+    if (b"\0" in head and not wide) or (suffix in _BINARY and not like_json):
+        raise unknown
+    text = decode_text(bytes(buffer))
+    declared = suffix in (".json", *_LINES)
+    if declared or like_json:
+        try:
+            value = text_files.read_json(text, lines=suffix in _LINES)
+        except EasyDebugError:
+            if declared or suffix in _BINARY:
+                raise
+        else:
+            if path.endswith(".index.json") and isinstance(value, dict) and "weight_map" in value:
+                shards = checkpoints.read_hub_shards(path, value["weight_map"], _read_shard)
+                return Contents(shards, "sharded checkpoint")
+            return Contents(value, "JSON")
+    return Contents(text_files.read_text(text.replace("\r\n", "\n")), "text")
+
+
+def _read_shard(path: str) -> Any:
+    if path.endswith(".json"):
+        raise EasyDebugError("it names another index as a shard")
+    return read_contents(path).value
+
+
+def _load_for_real(buffer: Any, contents: Contents) -> Any:
+    file = io.BytesIO(buffer)
+    if contents.format in ("npy", "npz"):
+        loaded = np.load(file, allow_pickle=True)
+        return dict(loaded) if contents.format == "npz" else loaded
+    # As `python -m` would, so that the user's own modules are found.
+    sys.path.append(os.getcwd())
+    try:
+        if contents.format == "pickle":
+            return pickle.load(file, encoding="latin1")
+        import torch
+
+        return torch.load(file, map_location="cpu", weights_only=False)
+    except (ImportError, AttributeError) as error:
+        raise EasyDebugError(f"it needs code that is not here ({error}). Leave out --allow-pickle.") from None
+    finally:
+        sys.path.pop()
+
+
+def _has_stand_in(value: Any) -> bool:
+    return any(isinstance(node, StandIn) for node in _nodes(value))
+
+
+def _nodes(value: Any) -> Iterator[Any]:
+    pending, seen = [value], set()
+    while pending:
+        node = pending.pop()
+        if id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            if isinstance(node, Dense) and node.raw.dtype == object:
+                pending.extend(node.raw.flat)
+            elif isinstance(node, dict):
+                pending.extend([*node, *node.values()])
+            elif isinstance(node, (list, tuple, set, frozenset)):
+                pending.extend(node)
+
+
+def read_contents(path: str, allow_pickle: bool = False) -> Contents:
+    with _blaming(path):
+        if os.path.isdir(path):
+            entry = checkpoints.checkpoint_entry(path)
+            if entry is None:
+                raise EasyDebugError("it is a folder, and not a checkpoint. Name a file in it.")
+            return read_contents(entry, allow_pickle)
+        if os.path.basename(path) == ".metadata":
+            return Contents(checkpoints.read_distributed_checkpoint(path), "distributed checkpoint")
+        buffer = read_remote_file(path) if is_remote(path) else open_buffer(path)
+        contents = parse(buffer, path)
+        if allow_pickle and _has_stand_in(contents.value):
+            return Contents(_load_for_real(buffer, contents), contents.format)
+        return contents
+
+
+def read_tree(path: str, allow_pickle: bool = False) -> Contents:
+    """Return a file as the tree that is viewed and compared."""
+    contents = read_contents(path, allow_pickle)
+    value = contents.value
+    with _blaming(path):
+        if contents.format == "text" and isinstance(value, str):
+            value = text_files.number_table(value) or value.removesuffix("\n")
+        return Contents(normalise(value), contents.format)
+
+
+def for_user(value: Any, done: dict[int, Any] | None = None) -> Any:
+    """Put tensors and arrays in the place of each `Dense`, keeping shared and cyclic references."""
+    done = {} if done is None else done
+    if id(value) in done:
+        return done[id(value)]
+    result = value
+    if isinstance(value, Dense):
+        result = done[id(value)] = bridge.to_user(value)
+        for index in np.ndindex(value.shape) if value.raw.dtype == object else ():
+            result[index] = for_user(result[index], done)
+    elif isinstance(value, str):
+        result = "".join([value, ""])
+    elif isinstance(value, tuple):
+        result = done[id(value)] = tuple(for_user(child, done) for child in value)
+    elif isinstance(value, StandIn):
+        result = done[id(value)] = copy.copy(value)
+        vars(result).update({name: for_user(part, done) for name, part in vars(value).items()})
+    elif isinstance(value, (dict, list)):
+        result = done[id(value)] = copy.copy(value)
+        for key in value if isinstance(value, dict) else range(len(value)):
+            result[key] = for_user(value[key], done)
+    return result
+
+
+def load_file(path: str | os.PathLike[str], allow_pickle: bool = False) -> Any:
+    """Return the value in a file. Objects of unknown classes are inert stand-ins unless `allow_pickle`."""
+    path = os.fspath(path)
+    contents = read_contents(path, allow_pickle)
+    if contents.unusual and contents.format.startswith("torch"):
+        import torch
+
+        # Before 2.6, weights_only=True could be made to run code.
+        with contextlib.suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if torch.__version__ >= "2.6":
+                return torch.load(path, map_location="cpu", weights_only=True)
+    with _blaming(path):
+        return for_user(contents.value)

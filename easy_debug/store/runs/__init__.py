@@ -1,0 +1,1 @@
+"""A run's folder: its writer, its indexes and its values."""

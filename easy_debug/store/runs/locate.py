@@ -1,0 +1,114 @@
+"""Finds the run that a path, an archive or a URL stands for."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.text import some
+from easy_debug.schema.codec import INDEX_NAME
+from easy_debug.store.formats.checkpoints import checkpoint_entry
+from easy_debug.store.formats.detection import not_found
+from easy_debug.store.runs.index import parse_header
+from easy_debug.store.sources import Folder, Source, is_archive, is_remote, open_source
+
+
+@dataclass
+class Location:
+    source: Source
+    # The run's folder inside the source: empty, or ending in a slash.
+    prefix: str
+
+    @property
+    def path(self) -> str:
+        place = self.source.place
+        return f"{place.rstrip('/')}/{self.prefix[:-1]}" if self.prefix else place
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.source, Folder)
+
+    def files(self) -> dict[str, int]:
+        """Return the sizes of the run's files, by their names in the run."""
+        if self.is_local:
+            return Folder(self.path).files()
+        return {
+            n[len(self.prefix) :]: size for n, size in self.source.files().items() if n.startswith(self.prefix)
+        }
+
+
+def index_names(names: Iterable[str]) -> list[str]:
+    """Return the indexes among the names in one run."""
+    return sorted(name for name in names if (match := INDEX_NAME.fullmatch(name)) and match[1] is None)
+
+
+def local_index_names(folder: str) -> list[str]:
+    names = []
+    for name in os.listdir(folder):
+        if name.startswith("index-"):
+            names.append(name)
+        elif name.startswith("rank_") and os.path.isdir(f"{folder}/{name}"):
+            names += [f"{name}/{inner}" for inner in os.listdir(f"{folder}/{name}") if inner.startswith("index-")]
+    return index_names(names)
+
+
+def _local_runs(folder: str, prefix: str = "", depth: int = 5) -> dict[str, str]:
+    if names := local_index_names(folder + "/" + prefix):
+        return {prefix: prefix + names[0]}
+    runs: dict[str, str] = {}
+    for entry in os.scandir(folder + "/" + prefix) if depth else ():
+        if entry.is_dir() and not entry.name.startswith(".") and os.access(entry.path, os.R_OK | os.X_OK):
+            runs |= _local_runs(folder, f"{prefix}{entry.name}/", depth - 1)
+    return runs
+
+
+def _started(source: Source, index: str) -> float:
+    try:
+        return parse_header(source.read(index, 0, 1 << 16).partition(b"\n")[0], index)["started"]
+    except EasyDebugError:
+        # Chosen, so that its fault is reported and an older run is not passed in its place.
+        return float("inf")
+
+
+def is_run(path: str) -> bool:
+    """Whether a path stands for a folder of dumps, and not for one value."""
+    if is_remote(path):
+        return not re.search(r"\.(pt|pth|bin|ckpt|pkl|pickle|np[yz]|safetensors|jsonl?|txt)$", path)
+    if os.path.isdir(path):
+        return checkpoint_entry(path) is None
+    try:  # Checkpoints are called model.pth.tar or model.zip too.
+        return is_archive(path) and any(map(INDEX_NAME.fullmatch, open_source(path).files()))
+    except EasyDebugError:
+        with open(path, "rb") as file:
+            return file.read(1) != b"\x80"
+
+
+def locate(path: str) -> Location | None:
+    """Return the run at `path`, or the newest one below it; None for a folder with no index."""
+    if not is_remote(path):
+        if not os.path.exists(path):
+            raise not_found(path)
+        if not os.path.isdir(path) and not is_archive(path):
+            raise EasyDebugError(
+                f"{path} is a file, not a run. Give the run's folder, or a tar or zip file of it."
+            )
+    source = open_source(path)
+    if isinstance(source, Folder):
+        runs = _local_runs(path)
+    else:
+        matches = filter(None, map(INDEX_NAME.fullmatch, sorted(source.files(), reverse=True)))
+        runs = {"" if match[1] is None else f"{match[1]}/": match[0] for match in matches}
+        if not runs:
+            raise EasyDebugError(f"{path} holds no run. Give the folder that has the index-*.jsonl files.")
+    if not runs:
+        return None
+    if "" in runs or len(runs) == 1:
+        return Location(source, min(runs))
+    experiments = sorted({posixpath.dirname(prefix[:-1]) or "." for prefix in runs})
+    if len(experiments) > 1:
+        raise EasyDebugError(f"{path} holds runs in several folders ({some(experiments)}). Name one of them.")
+    return Location(source, max(runs, key=lambda prefix: (_started(source, runs[prefix]), prefix)))

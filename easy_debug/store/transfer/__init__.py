@@ -1,0 +1,1 @@
+"""Moves runs between machines."""

@@ -1,0 +1,1 @@
+"""Tensors as NumPy blocks: dtypes, statistics, digests, fingerprints, shards and differences."""

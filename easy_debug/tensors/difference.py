@@ -1,0 +1,177 @@
+"""How far two tensors are apart, measured a block at a time."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from easy_debug.tensors.dense import Box, blocks, norm
+
+# Attention masks that avoid -inf use -1e4 or less.
+_MASKED = -9e3
+Bounds = tuple[float, float]
+Advance = Callable[[int], Any]
+
+
+class Values(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, box: Any) -> np.ndarray: ...
+
+
+@dataclass(slots=True)
+class Difference:
+    size: int = 1
+    unequal: int = 0
+    # L2 norms, over the places where both sides are finite.
+    distance: float = 0.0
+    norm: float = 0.0
+    # The largest difference, where it is, both values there, and the baseline's largest magnitude.
+    largest: float = 0.0
+    worst: tuple[int, ...] = ()
+    pair: tuple[Any, Any] | None = None
+    peak: float = 0.0
+    # Places where the sides disagree on a NaN or an infinity, and where both hold a NaN.
+    nonfinite: int = 0
+    nans: int = 0
+    # Elements beyond the user's rtol and atol.
+    outside: int = 0
+    # Integers, booleans and text, which know no rounding.
+    discrete: bool = False
+    # What it rests on: "values", or for an estimate "sketch", "sums", "norm" or "stats".
+    basis: str = "values"
+
+    @property
+    def error(self) -> float:
+        """The relative L2 error."""
+        if self.nonfinite or (self.distance and not self.norm):
+            return math.inf
+        return self.distance / self.norm if self.distance else 0.0
+
+    @property
+    def reported_error(self) -> float | None:
+        """None where the values differ by no amount, as texts do."""
+        return None if self.discrete and not self.distance else self.error
+
+    @property
+    def rms(self) -> float:
+        return self.norm / math.sqrt(self.size or 1)
+
+    def note_worst(self, size: float, box: Box, at: Any, a: np.ndarray, b: np.ndarray) -> None:
+        if size > self.largest or self.pair is None:
+            inner = np.unravel_index(at, [cut.stop - cut.start for cut in box])
+            self.worst = tuple(int(cut.start + offset) for cut, offset in zip(box, inner))
+            self.largest, self.pair = size, (_plain(a[at]), _plain(b[at]))
+
+
+def _plain(element: Any) -> Any:
+    if isinstance(element, (np.datetime64, np.timedelta64)):
+        return str(element)
+    return element.item() if isinstance(element, np.generic) else element
+
+
+def _largest(values: np.ndarray) -> tuple[float, int]:
+    if values.dtype.kind == "c":
+        values = np.abs(values)
+    high, low = int(values.argmax()), int(values.argmin())
+    return max((float(values[high]), high), (-float(values[low]), low))
+
+
+def _add_discrete(found: Difference, box: Box, a: np.ndarray, b: np.ndarray) -> None:
+    found.discrete = True
+    kinds = {a.dtype.kind, b.dtype.kind}
+    if kinds <= set("biufc"):
+        # Float64 would round integers above 2**53.
+        mixed = len(kinds) > 1 and max(a.itemsize, b.itemsize) >= 8
+        wide = np.clongdouble if "c" in kinds else np.longdouble
+        unequal = a.astype(wide) != b.astype(wide) if mixed else a != b
+        found.norm = math.hypot(found.norm, norm(b[np.isfinite(b)] if "f" in kinds else b))
+        where = np.flatnonzero(unequal)
+        gaps = np.nan_to_num(np.abs(a[where].astype(wide) - b[where].astype(wide)).astype(np.float64))
+        found.distance = math.hypot(found.distance, norm(gaps))
+    else:
+        alike = len(kinds) == 1 or kinds <= set("UT")
+        unequal = a != b if alike else np.ones(a.shape, bool)
+        where = np.flatnonzero(unequal & ~(np.isnat(a) & np.isnat(b)) if alike and kinds <= set("mM") else unequal)
+        gaps = np.zeros(len(where))
+    if len(where):
+        found.unequal += len(where)
+        found.note_worst(float(gaps.max()), box, where[gaps.argmax()], a, b)
+
+
+def _without_nonfinite(found: Difference, box: Box, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    finite = np.isfinite(a) & np.isfinite(b)
+    both_nan = (a != a) & (b != b)
+    wrong = ~finite & ~both_nan & (a != b)
+    found.nans += int(np.count_nonzero(both_nan))
+    if count := int(np.count_nonzero(wrong)):
+        found.nonfinite += count
+        found.unequal += count
+        found.note_worst(math.inf, box, wrong.argmax(), a, b)
+    wide = np.result_type(a, b, np.float64)
+    return np.where(finite, a, 0).astype(wide), np.where(finite, b, 0).astype(wide)
+
+
+def _add_floats(found: Difference, box: Box, a: np.ndarray, b: np.ndarray, bounds: Bounds | None) -> None:
+    gap = a - b
+    distance = norm(gap)
+    if not math.isfinite(distance):
+        a, b = _without_nonfinite(found, box, a, b)
+        gap = a - b
+        distance = norm(gap)
+    found.norm = math.hypot(found.norm, norm(b))
+    found.peak = max(found.peak, _largest(b)[0])
+    if unequal := int(np.count_nonzero(a != b)):
+        found.unequal += unequal
+        found.distance = math.hypot(found.distance, distance)
+        size, at = _largest(gap)
+        found.note_worst(size, box, at, a, b)
+        if bounds:
+            found.outside += int(np.count_nonzero(np.abs(gap) > bounds[1] + bounds[0] * np.abs(b)))
+
+
+def _joined(rest: Difference, masked: Difference) -> Difference:
+    """A finite mask dwarfs the values between it, so each is judged by its own size and the worse one counts."""
+    if rest.peak < 0.05 * masked.peak and rest.norm:
+        found = copy.copy(max(rest, masked, key=lambda part: part.error))
+    else:
+        found = copy.copy(max(rest, masked, key=lambda part: (part.largest, part.unequal)))
+        found.distance, found.norm = math.hypot(rest.distance, masked.distance), math.hypot(rest.norm, masked.norm)
+        found.peak = max(rest.peak, masked.peak)
+    found.size, found.nans = rest.size, rest.nans
+    for count in ("unequal", "nonfinite", "outside"):
+        setattr(found, count, getattr(rest, count) + getattr(masked, count))
+    return found
+
+
+def measure(
+    source: Values,
+    baseline: Values,
+    bounds: Bounds | None = None,
+    give_up: float = math.inf,
+    advance: Advance | None = None,
+) -> Difference:
+    """Compare two tensors of one shape. `bounds` are rtol and atol. Stops once the distance passes `give_up`."""
+    found, masked = Difference(size=math.prod(baseline.shape)), Difference()
+    with np.errstate(all="ignore"):
+        for box in blocks(baseline.shape):
+            a, b = source.read(box).ravel(), baseline.read(box).ravel()
+            if a.dtype.kind in "fc" and b.dtype.kind in "fc":
+                if a.dtype.kind == b.dtype.kind == "f" and not b[b.argmin()] > _MASKED:
+                    low = (a <= _MASKED) & (b <= _MASKED)
+                    _add_floats(masked, box, np.where(low, a, 0), np.where(low, b, 0), bounds)
+                    a, b = np.where(low, 0, a), np.where(low, 0, b)
+                _add_floats(found, box, a, b, bounds)
+            else:
+                _add_discrete(found, box, a, b)
+            if advance:
+                advance(a.size)
+            if found.distance > give_up:
+                break
+    return _joined(found, masked) if masked.norm or masked.unequal else found

@@ -1,0 +1,127 @@
+"""The fingerprint of a tensor, as docs/format.md specifies it. This is the reference, in NumPy."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from easy_debug.base.errors import DamagedError
+from easy_debug.tensors.dense import Dense, blocks
+from easy_debug.tensors.shards import Index, Layout, Positions, placed_parts
+
+WIDTH = 16
+ROW_SALT, COLUMN_SALT, WORD_SALT, LINE_SALT = (number << 60 for number in (1, 2, 3, 4))
+# Words in a line of the exact digest.
+LINE = 1024
+DIGEST_PREFIX = "w"
+
+
+def mix(positions: Any, salt: int) -> np.ndarray:
+    """Return SplitMix64's output for each position."""
+    z = np.asarray(positions, dtype=np.uint64) + np.uint64((salt + 0x9E3779B97F4A7C15) % 2**64)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+def as_array(positions: Positions) -> np.ndarray:
+    return np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
+
+
+def signs(positions: np.ndarray, salt: int) -> np.ndarray:
+    """Return 16 signs for each position."""
+    low = mix(positions, salt).astype("<u2").view(np.uint8).reshape(-1, 2)
+    return 1 - 2 * np.unpackbits(low, axis=1, bitorder="little").astype(np.int8)
+
+
+def rows_and_columns(index: Index, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Return where a box lies in the whole, seen as a matrix whose columns are the last dim."""
+    rows = np.zeros(1, np.int64)
+    for positions, size in zip(index[:-1], shape):
+        rows = (rows[:, None] * size + as_array(positions)).ravel()
+    return rows, as_array(index[-1]) if index else np.zeros(1, np.int64)
+
+
+def sketch_part(dense: Dense, index: Index, shape: Sequence[int]) -> np.ndarray:
+    """Return one box's share of the 17 x 16 sketch. The last row does not depend on row positions."""
+    total = np.zeros((WIDTH + 1, WIDTH))
+    for box in blocks(dense.shape):
+        rows, columns = rows_and_columns(tuple(positions[cut] for positions, cut in zip(index, box)), shape)
+        values = dense.read(box)
+        values = values.real + values.imag * 0.625 if values.dtype.kind == "c" else values
+        matrix = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0).reshape(len(rows), len(columns))
+        projected = matrix @ signs(columns, COLUMN_SALT).astype(np.float64)
+        total[:WIDTH] += signs(rows, ROW_SALT).T.astype(np.float64) @ projected
+        total[WIDTH] += projected.sum(axis=0)
+    return total
+
+
+def sketch(dense: Dense, layout: Layout | None) -> np.ndarray:
+    shape, parts = placed_parts(layout, dense.shape)
+    total = np.zeros((WIDTH + 1, WIDTH))
+    for index, offset in parts:
+        lengths = [len(positions) for positions in index]
+        part = (
+            dense
+            if offset is None
+            else dense.like(dense.raw[offset : offset + math.prod(lengths)].reshape(lengths))
+        )
+        total += sketch_part(part, index, shape)
+    return total
+
+
+def encode_sketch(values: np.ndarray, norm: float | None) -> str:
+    """Divided by the norm, so that float32 holds any tensor's, and followed by a CRC."""
+    with np.errstate(all="ignore"):
+        return encode_scaled(values / np.float64(norm or 1.0))
+
+
+def encode_scaled(values: np.ndarray) -> str:
+    data = values.astype("<f4", copy=False).tobytes()
+    return base64.b64encode(data + zlib.crc32(data).to_bytes(4, "little")).decode()
+
+
+def decode_sketch(leaf: dict[str, Any]) -> np.ndarray:
+    try:
+        data = base64.b64decode(leaf["sketch"])
+    except ValueError:
+        data = b""
+    if len(data) != 4 * WIDTH * (WIDTH + 1) + 4 or zlib.crc32(data[:-4]) != int.from_bytes(data[-4:], "little"):
+        raise DamagedError("a fingerprint in the index fails its CRC")
+    values = np.frombuffer(data[:-4], "<f4").astype(np.float64).reshape(WIDTH + 1, WIDTH)
+    return values * (leaf["stats"].get("norm") or 1.0)
+
+
+@functools.lru_cache(maxsize=64)
+def multipliers(start: int, count: int, salt: int) -> np.ndarray:
+    """Odd, so that no change to a single word can cancel."""
+    return (mix(np.arange(start, start + count), salt) | np.uint64(1)).view(np.int64)
+
+
+def exact_digest(dense: Dense) -> str:
+    """Return a digest of the bits that an accelerator can compute too, which xxh3 is not."""
+    total = line = 0
+    rest = np.empty(0, np.uint8)
+    chunks = dense.raw_chunks(1 << 20)
+    chunk = next(chunks, None)
+    while chunk is not None:
+        data, chunk = chunk.view(np.uint8), next(chunks, None)
+        if rest.size or (chunk is None and data.size % (4 * LINE)):
+            padding = np.zeros(-(rest.size + data.size) % (4 * LINE) if chunk is None else 0, np.uint8)
+            data = np.concatenate([rest, data, padding])
+        lines = data.size // (4 * LINE)
+        words, rest = data[: lines * 4 * LINE].view("<i4").reshape(lines, LINE), data[lines * 4 * LINE :]
+        sums = np.einsum("ij,j->i", words, multipliers(0, LINE, WORD_SALT))
+        total += int(np.dot(sums, multipliers(line, lines, LINE_SALT)))
+        line += lines
+    return format_digest(total)
+
+
+def format_digest(total: int) -> str:
+    return f"{DIGEST_PREFIX}{total % 2**64:016x}"

@@ -1,0 +1,199 @@
+"""Between torch's tensors and `Dense`. Torch is used only where it is already imported, or asked for."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.selection import pack_numbers
+from easy_debug.base.text import tensor_type
+from easy_debug.tensors import dtypes, sparse
+from easy_debug.tensors.dense import Dense
+
+META_PREFIX = "meta tensor "
+
+
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_dtensor(value: Any) -> bool:
+    return hasattr(value, "_local_tensor") and hasattr(value, "placements")
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class unobserved:
+    """Hides our own torch calls from autograd, autocast, selective checkpointing and `watch_ops`."""
+
+    # By hand, without contextlib, as this runs for every tensor.
+    def __enter__(self) -> None:
+        native = sys.modules["torch"]._C
+        self._grad = native.is_grad_enabled()
+        self._guards = native._DisableTorchDispatch(), native._DisableAutocast(), native.DisableTorchFunction()
+        for guard in self._guards:
+            guard.__enter__()
+        native._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        sys.modules["torch"]._C._set_grad_enabled(self._grad)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+
+
+def placement_name(placement: Any) -> str:
+    """Return `R`, `P:sum`, `S:dim`, or `S:dim:split_factor` for a strided shard."""
+    if hasattr(placement, "dim"):
+        factor = int(getattr(placement, "split_factor", 1))
+        return f"S:{placement.dim}" if factor == 1 else f"S:{placement.dim}:{factor}"
+    return f"P:{placement.reduce_op}" if placement.is_partial() else "R"
+
+
+_meshes: dict[int, tuple[Any, dict[str, Any]]] = {}
+
+
+def mesh_facts(mesh: Any) -> dict[str, Any]:
+    if id(mesh) not in _meshes:
+        with unobserved():
+            ranks = mesh.mesh.flatten().tolist()
+        if len(_meshes) > 64:
+            _meshes.clear()
+        coordinate = mesh.get_coordinate()
+        facts = {
+            "mesh": list(mesh.shape),
+            "ranks": pack_numbers(ranks),
+            "coordinate": None if coordinate is None else list(coordinate),
+            "axes": list(mesh.mesh_dim_names or ()),
+        }
+        _meshes[id(mesh)] = (mesh, facts)
+    return _meshes[id(mesh)][1]
+
+
+def unwrap(tensor: Any) -> tuple[Any, dict[str, Any] | None]:
+    """Return the plain tensor that this rank holds, and its layout if it is a DTensor's shard."""
+    torch = sys.modules["torch"]
+    if type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter:
+        return tensor, None
+    layout = None
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        tensor = tensor.trigger_wait()
+    if is_dtensor(tensor):
+        placements = [placement_name(placement) for placement in tensor.placements]
+        layout = {"kind": "dtensor", "shape": list(tensor.shape), "placements": placements}
+        layout |= mesh_facts(tensor.device_mesh)
+        tensor = unwrap(tensor._local_tensor)[0]
+    return tensor, layout
+
+
+class _Memory:
+    def __init__(self, tensor: Any, interface: dict[str, Any]):
+        self.storage = tensor
+        self.__array_interface__ = interface
+
+
+_raw_types: dict[Any, tuple[str, str, int]] = {}
+
+
+def _view(tensor: Any) -> Dense:
+    """View a CPU tensor's memory. `Tensor.numpy()` would forbid resizing it for good, which FSDP does."""
+    if tensor.dtype not in _raw_types:
+        name = dtype_name(tensor.dtype)
+        _raw_types[tensor.dtype] = (name, dtypes.RAW[name].str, dtypes.RAW[name].itemsize)
+    name, code, itemsize = _raw_types[tensor.dtype]
+    shape = tuple(tensor.shape)
+    if 0 in shape:
+        return Dense(np.empty(shape, code), name, is_tensor=True)
+    strides = tuple([stride * itemsize for stride in tensor.stride()])
+    reach = sum([(size - 1) * stride for size, stride in zip(shape, strides)])
+    storage = tensor.untyped_storage()
+    address = tensor.data_ptr()
+    if not address or storage.nbytes() < (tensor.storage_offset() + 1) * itemsize + reach:
+        raise EasyDebugError("the tensor's storage has been freed")
+    interface = {"version": 3, "shape": shape, "typestr": code, "strides": strides, "data": (address, True)}
+    return Dense(np.asarray(_Memory(storage, interface)), name, is_tensor=True)
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """Whether a tensor is a strided grid of numbers in real memory."""
+    torch = sys.modules["torch"]
+    return (
+        tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+        and not _is_wrapper(tensor)
+    )
+
+
+def _is_wrapper(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    return type(tensor) is not torch.Tensor and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def from_torch(tensor: Any) -> Any:
+    """Return a `Dense`, or for an unusual tensor the small tree that it is compared as."""
+    tensor, layout = unwrap(tensor)
+    if not is_ordinary(tensor):
+        return _from_unusual(tensor)
+    device = "cpu"
+    if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+        device = str(tensor.device)
+        if tensor.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing():
+            raise EasyDebugError("a value cannot be read during CUDA graph capture")
+        with unobserved():
+            tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
+    dense = _view(tensor)
+    dense.device, dense.layout = device, layout
+    return dense
+
+
+def _from_unusual(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    if tensor.is_nested:
+        with torch.no_grad():
+            return [from_torch(part) for part in tensor.detach().unbind()]
+    if tensor.is_meta or type(tensor).__name__ == "FakeTensor":
+        return META_PREFIX + tensor_type(dtype_name(tensor.dtype), tensor.shape)
+    if _is_wrapper(tensor):
+        inner = {name: from_torch(part) for name, part in vars(tensor).items() if is_tensor(part)}
+        if not inner:
+            raise EasyDebugError(f"a {type(tensor).__name__} holds no tensor that can be read")
+        return inner
+    with unobserved():
+        tensor = tensor.detach().cpu()
+        if tensor.is_quantized:
+            dense = _view(tensor.dequantize())
+            dense.note = f"dequantized from {dtype_name(tensor.dtype)}"
+            return dense
+        if tensor.is_mkldnn:
+            return _view(tensor.to_dense())
+        layout = dtype_name(tensor.layout)
+        if tensor.layout is torch.sparse_coo:
+            return sparse.from_coordinates(
+                _view(tensor._indices()).raw, _view(tensor._values()), tensor.shape, layout
+            )
+        by_row = layout.endswith("r")
+        pointers = tensor.crow_indices() if by_row else tensor.ccol_indices()
+        plain = tensor.col_indices() if by_row else tensor.row_indices()
+        return sparse.from_compressed(
+            _view(pointers).raw, _view(plain).raw, _view(tensor.values()), tensor.shape, layout
+        )
+
+
+def to_user(dense: Dense) -> Any:
+    """Return a tensor or array that owns its memory."""
+    if not dense.is_tensor:
+        return np.array(dense.raw)
+    import torch
+
+    raw = np.array(dense.raw, dtype=dense.raw.dtype.newbyteorder("="), order="C")
+    dtype = getattr(torch, dense.dtype, None)
+    if dtype is None:
+        raise EasyDebugError(f"this torch has no {dense.dtype}; upgrade torch to load the value")
+    if not raw.size:
+        return torch.empty(raw.shape, dtype=dtype)
+    return torch.from_numpy(raw.reshape(-1).view(np.uint8)).view(dtype).reshape(raw.shape)
