@@ -131,9 +131,9 @@ def size() -> None:
     with recording("size") as folder, ed.watch(model, optimizer, level="fingerprint"):
         step()
     stored = {}
-    for record in ed.open_run(folder).records():
-        for entry in (entry for entry in record.leaves if "sketch" in entry):
-            stored[entry["sketch"]] = stored_size(entry) // 2 * (1 if record.phase in ("param", "grad") else 8)
+    for record, _ in ed.open_run(folder).select().stored():
+        for leaf in (leaf for leaf in record.leaves if leaf.sketch):
+            stored[leaf.sketch] = stored_size(leaf) // 2 * (1 if record.role.traits.model_state else 8)
     written = sum(path.stat().st_size for path in Path(folder).iterdir())
     note = f"{written / 1e6:.2f} MB against {sum(stored.values()) / 1e9:.1f} GB of distinct bfloat16 tensors, by their shapes"
     show(

@@ -14,7 +14,15 @@ from timing import peak_megabytes, ratio, recording, show
 
 import easy_debug as ed
 from easy_debug import easy_dump
+from easy_debug.capture.summaries.cpu import summarise
+from easy_debug.schema.file_names import rank_folder
+from easy_debug.schema.header import Header
+from easy_debug.schema.levels import Level
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import Role
+from easy_debug.store.runs.writer import Writer
 from easy_debug.store.transfer.merge import merge
+from easy_debug.tensors.dense import Dense
 
 MIB = 1 << 18
 
@@ -126,23 +134,40 @@ def big_files() -> None:
 
 def _ranks(name: str, world: int, steps: int) -> str:
     """Write 100 fingerprints a step on each rank, through the writer."""
-    from easy_debug.schema.codec import rank_folder
-    from easy_debug.store.runs.writer import Writer
-    from easy_debug.tensors.dense import Dense
-    from easy_debug.tensors.leaves import describe_leaf
-
     values = np.random.default_rng(0).standard_normal((steps, 100, 8, 8), np.float32)
     leaves = [
-        [describe_leaf("", Dense(value, is_tensor=True), "fingerprint") for value in step] for step in values
+        [summarise("", Dense(value, is_tensor=True), Level.FINGERPRINT) for value in step] for step in values
     ]
+    fields = {"role": Role.DUMP, "function": "train", "source": "train.py:88", "level": Level.FINGERPRINT}
     for rank in range(world):
-        writer = Writer(f"{name}/{rank_folder(rank)}", {"run_id": name, "rank": rank, "world_size": world})
-        for step, entries in enumerate(leaves):
-            for number, entry in enumerate(entries):
-                fields = {"function": "train", "source": "train.py:88", "level": "fingerprint", "leaves": [entry]}
-                writer.record(step, "dump", f"layers.{number}.weight", fields)
+        writer = Writer(f"{name}/{rank_folder(rank)}", Header(run_id=name, rank=rank, world_size=world))
+        for step, of_step in enumerate(leaves):
+            for number, leaf in enumerate(of_step):
+                writer.record(Record(step=step, name=f"layers.{number}.weight", leaves=[leaf], **fields))
         writer.close()
     return name
+
+
+def _sharded(name: str, modules: int) -> str:
+    """Write one step of two ranks that each hold a shard of every module, with biases that start at zero."""
+    for rank in range(2):
+        writer = Writer(f"{name}/{rank_folder(rank)}", Header(run_id=name, rank=rank, world_size=2))
+        draw = np.random.default_rng(rank).standard_normal
+        for role in (Role.PARAM, Role.GRAD):
+            for number in range(modules):
+                bias = np.zeros(2) if role is Role.PARAM else draw(2)
+                for key, value in (("weight", draw((2, 2))), ("bias", bias)):
+                    leaves = [summarise("", Dense(value, is_tensor=True), Level.STATS)]
+                    writer.record(
+                        Record(step=0, role=role, name=f"{number}.{key}", level=Level.STATS, leaves=leaves)
+                    )
+        writer.close()
+    return name
+
+
+def sharded_modules() -> None:
+    few, many = _sharded("few", 1000), _sharded("many", 10_000)
+    ratio("`check` on ten times the sharded modules", 12, lambda: ed.check(many), lambda: ed.check(few), 5)
 
 
 def scale() -> None:

@@ -24,7 +24,14 @@ ALL = {
             capturing.collectives,
             capturing.gpu,
         ),
-        *(reading.compare, reading.merges, reading.big_files, reading.scale, detection.smallest_fault),
+        *(
+            reading.compare,
+            reading.merges,
+            reading.big_files,
+            reading.scale,
+            reading.sharded_modules,
+            detection.smallest_fault,
+        ),
     )
 }
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import difflib
 import json
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,13 +48,11 @@ def freeze(root: Path) -> int:
     return 0
 
 
-def check(root: Path, ignored: list[str]) -> int:
+def check(root: Path, ignored: str) -> int:
     frozen = json.loads((root / "reports.json").read_text())
     changed = 0
     for label, lines in reports(root):
-        before, after = (
-            [line for line in side if not line.startswith(tuple(ignored))] for side in (frozen[label], lines)
-        )
+        before, after = (re.sub(ignored, "", "\n".join(side)).splitlines() for side in (frozen[label], lines))
         if before != after:
             changed += 1
             print("\n".join(list(difflib.unified_diff(before, after, label, "now", n=0, lineterm=""))[:12]))
@@ -65,7 +64,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=("freeze", "check"))
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--ignore", action="append", default=[], metavar="START", help="skip lines that start so")
+    parser.add_argument("--ignore", default="", metavar="PATTERN", help="leave out text that is meant to change")
     arguments = parser.parse_args()
     folder = arguments.folder.resolve()
     sys.exit(freeze(folder) if arguments.action == "freeze" else check(folder, arguments.ignore))

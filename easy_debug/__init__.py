@@ -11,14 +11,14 @@ if TYPE_CHECKING:
     from easy_debug.api import check, compare_ranks, compare_runs
     from easy_debug.base.errors import EasyDebugError
     from easy_debug.capture.probes.collectives import watch_collectives
-    from easy_debug.capture.probes.modules import watch
-    from easy_debug.capture.probes.ops import watch_ops
-    from easy_debug.capture.recording.session import flush, reset_disk_usage, set_step
+    from easy_debug.capture.probes.watch import watch, watch_ops
+    from easy_debug.capture.recording.lifetime import flush, reset_disk_usage
     from easy_debug.interactive.agreement import assert_in_sync, print_summary
     from easy_debug.interactive.console import configure_logging, print_in_order, rank_log, rank_print
     from easy_debug.interactive.debug_info import debug_info
     from easy_debug.interactive.debugger import set_trace
     from easy_debug.interactive.validate import validate_correctness
+    from easy_debug.ranks.job import set_step
     from easy_debug.store.runs.run import open_run
 
 __version__ = "0.1.0"
@@ -32,19 +32,19 @@ _HOMES = {
     "compare_runs": "api",
     "configure_logging": "interactive.console",
     "debug_info": "interactive.debug_info",
-    "flush": "capture.recording.session",
+    "flush": "capture.recording.lifetime",
     "open_run": "store.runs.run",
     "print_in_order": "interactive.console",
     "print_summary": "interactive.agreement",
     "rank_log": "interactive.console",
     "rank_print": "interactive.console",
-    "reset_disk_usage": "capture.recording.session",
-    "set_step": "capture.recording.session",
+    "reset_disk_usage": "capture.recording.lifetime",
+    "set_step": "ranks.job",
     "set_trace": "interactive.debugger",
     "validate_correctness": "interactive.validate",
-    "watch": "capture.probes.modules",
+    "watch": "capture.probes.watch",
     "watch_collectives": "capture.probes.collectives",
-    "watch_ops": "capture.probes.ops",
+    "watch_ops": "capture.probes.watch",
 }
 
 __all__ = [

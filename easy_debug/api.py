@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from easy_debug.analysis.commands import check_run as one_run
-from easy_debug.analysis.commands import compare_files as files
 from easy_debug.analysis.commands import compare_runs as runs
+from easy_debug.analysis.commands.check_run import check_run
+from easy_debug.analysis.commands.compare_files import compare_trees
 from easy_debug.analysis.options import Options
 from easy_debug.report.report import Report
 from easy_debug.store.runs.run import Run, open_run
@@ -33,7 +33,7 @@ def compare_values(
 ) -> tuple[bool, str]:
     """Return whether two values are equal or differ by rounding alone, and a text that says how. `b` is the baseline."""
     options = Options.of(rtol=rtol, atol=atol, exact=exact)
-    report = Report(files.compare_trees(normalise(a), normalise(b), options), detailed)
+    report = Report(compare_trees(normalise(a), normalise(b), options), detailed)
     return report.ok, str(report)
 
 
@@ -55,7 +55,7 @@ def compare_runs(
 
 def _examine(run: RunLike, everything: bool, detailed: bool, html: Any, flags: dict[str, Any]) -> Report:
     options = Options.of(**flags)
-    outcome = one_run.examine(open_run(run, allow_pickle=options.allow_pickle), options, everything)
+    outcome = check_run(open_run(run, allow_pickle=options.allow_pickle), options, everything)
     return _finished(Report(outcome, detailed), html)
 
 

@@ -9,13 +9,15 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from stat import S_ISREG
 from typing import Any
 
 from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.interruptions import pass_on_interruption
 from easy_debug.base.selection import Selection, parse_pattern
 from easy_debug.base.text import decode_text
+from easy_debug.schema.levels import Level, parse_level
 
-LEVELS = ("tensor", "fingerprint", "stats")
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True}
 _SWITCH |= {"0": False, "false": False, "no": False, "off": False, "": False}
 
@@ -29,7 +31,7 @@ class Settings:
     steps: Selection | None = None
     include: re.Pattern[str] | None = None
     exclude: re.Pattern[str] | None = None
-    level: str = "tensor"
+    level: Level = Level.TENSOR
     max_bytes: int | None = None
     keep_steps: int | None = None
     mirror: tuple[str, ...] = ()
@@ -48,12 +50,6 @@ def parse_switch(text: str) -> bool:
         return _SWITCH[text.strip().lower()]
     except KeyError:
         raise EasyDebugError("use 1, true, yes or on, or 0, false, no or off") from None
-
-
-def parse_level(text: str) -> str:
-    if text not in LEVELS:
-        raise EasyDebugError(f"unknown level {text!r}; use one of {', '.join(LEVELS)}")
-    return text
 
 
 def parse_size(text: str) -> int:
@@ -104,6 +100,8 @@ _KEYS = [os.environ.encodekey(name) for name in _NAMES]
 _ENABLE_KEY = os.environ.encodekey(_ENABLE)
 _ON, _OFF = os.environ.encodevalue("1"), os.environ.encodevalue("0")
 
+# Where `.env` is looked for, once recording has begun under one. Until then it is the working directory.
+_home: str | None = None
 _dotenv_cache: tuple[str, float, Any, dict[str, str]] = ("", 0.0, None, {})
 _settings_cache: tuple[Any, Settings] = (None, Settings())
 
@@ -111,8 +109,8 @@ _settings_cache: tuple[Any, Settings] = (None, Settings())
 def _find_dotenv(folder: str) -> tuple[str, int, int] | None:
     while True:
         path = os.path.join(folder, ".env")
-        if os.path.isfile(path):
-            stat = os.stat(path)
+        # Not `os.path.isfile`, which would swallow a time-out that the job's signal handler raises.
+        if os.access(path, os.F_OK) and S_ISREG((stat := os.stat(path)).st_mode):
             return path, stat.st_mtime_ns, stat.st_size
         if folder == os.path.dirname(folder):
             return None
@@ -138,8 +136,8 @@ def read_dotenv(path: str) -> dict[str, str]:
 def _dotenv() -> dict[str, str]:
     global _dotenv_cache
     try:
-        folder = os.getcwd()
-    except OSError:
+        folder = _home or os.getcwd()
+    except FileNotFoundError:
         return {}
     cached_folder, expires, stamp, values = _dotenv_cache
     now = time.monotonic()
@@ -148,7 +146,8 @@ def _dotenv() -> dict[str, str]:
             found = _find_dotenv(folder)
             if found != stamp:
                 values = read_dotenv(found[0]) if found else {}
-        except OSError:  # Someone else's file further up, which we may not read.
+        except OSError as error:  # Someone else's file further up, which we may not read.
+            pass_on_interruption(error)
             found, values = None, {}
         _dotenv_cache = (folder, now + 1.0, found, values)
     return values
@@ -176,7 +175,25 @@ def enabled() -> bool:
     if raw == _ON:
         return True
     text = _dotenv().get(_ENABLE) if raw is None else os.environ[_ENABLE]
-    return text is not None and _parsed(_ENABLE, text, parse_switch)
+    is_on = text is not None and _parsed(_ENABLE, text, parse_switch)
+    if is_on:
+        keep_dotenv()
+    return is_on
+
+
+def keep_dotenv() -> None:
+    """Go on using the `.env` file that is in force now, wherever the job changes its directory to."""
+    if _dotenv():
+        set_home(_dotenv_cache[0])
+
+
+def home() -> str | None:
+    return _home
+
+
+def set_home(folder: str | None) -> None:
+    global _home
+    _home = folder
 
 
 def settings() -> Settings:

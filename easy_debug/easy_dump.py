@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from easy_debug import config as _config
+from easy_debug.adapters.frameworks.compile import run_while_tracing as _run_while_tracing
 from easy_debug.ranks.job import job as _job
+from easy_debug.schema.levels import parse_level as _parse_level
 
 _modules = sys.modules
 
@@ -32,10 +34,10 @@ def easy_dump(
         _dump_in_graph(value, keys, training_step, value_formatter, ranks, layout, group, level)
         return None
     if level is not None:
-        _config.parse_level(level)
+        _parse_level(level)
     if not _config.enabled():
         if layout is not None and layout not in ("replicated", "local", "distinct"):
-            from easy_debug.tensors.shards import parse_layout
+            from easy_debug.schema.layouts import parse_layout
 
             parse_layout(layout)
         return None
@@ -57,15 +59,11 @@ def _dump_in_graph(*arguments: Any) -> None:
         dump_in_graph(*arguments)
 
 
+@_run_while_tracing
 def _prepare_graph() -> bool:
-    """Dynamo runs this for real while it traces, and takes the result as a constant."""
     if _config.enabled():
         import easy_debug.capture.probes.dump_in_graph  # noqa: F401
     return _config.enabled()
-
-
-# What torch.compiler.assume_constant_result does, without importing torch.
-_prepare_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def set_run_id(run_id: str) -> None:
@@ -81,8 +79,8 @@ def get_run_id() -> str:
 
 def reset_run_id() -> None:
     """End this run. Later records start a new one, unless EASY_DUMP_RUN_ID names it."""
-    if session := _modules.get("easy_debug.capture.recording.session"):
-        session.close()
+    if lifetime := _modules.get("easy_debug.capture.recording.lifetime"):
+        lifetime.close()
     _job.reset_run_id()
 
 

@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import easy_debug as ed
-from easy_debug.capture.recording import session
+from easy_debug.capture.recording import failures
 
 settings.register_profile(
     "quick",
@@ -39,7 +39,7 @@ def fresh_job(tmp_path, monkeypatch):
     yield
     ed.reset_run_id()
     ed.set_step(0)
-    session._warned.clear()
+    failures._warned.clear()
     for name in set(os.environ) - set(before) - {"PYTEST_CURRENT_TEST"}:
         del os.environ[name]
 

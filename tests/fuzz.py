@@ -13,7 +13,7 @@ with atheris.instrument_imports(include=["easy_debug"]):
     from easy_debug.analysis.commands.compare_files import compare_trees
     from easy_debug.analysis.options import Options
     from easy_debug.base.errors import EasyDebugError
-    from easy_debug.report.view import view_tree
+    from easy_debug.report.view_file import view_tree
     from easy_debug.store.formats.detection import read_tree
 
 PATH = os.path.join(tempfile.mkdtemp(), "input")

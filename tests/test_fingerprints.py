@@ -6,18 +6,20 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import to_builtins
 from recording import numbers, record, recording
 from test_values import CORRECT, FAULTY
 from test_watch import awkward_job, masked_job
 
 import easy_debug as ed
 from easy_debug import easy_dump
-from easy_debug.capture.recording import recorder
-from easy_debug.capture.summaries import device
+from easy_debug.capture.summaries import cpu, device, kernels
+from easy_debug.device import accelerator
+from easy_debug.schema.layouts import MeshShard
+from easy_debug.schema.levels import Level
 from easy_debug.tensors import fingerprint
-from easy_debug.tensors import torch_tensors as bridge
-from easy_debug.tensors.leaves import describe_leaf
-from easy_debug.tensors.shards import shard_index
+from easy_debug.tensors.shards import shard_region
+from easy_debug.tensors.torch_tensors import from_torch, type_leaf
 
 DTYPES = [
     torch.float32,
@@ -42,13 +44,19 @@ def test_the_device_computes_the_references_fingerprint(where, shape, dtype, str
     tensor = 3 * numbers([*shape, 2])
     tensor = (tensor.masked_fill(tensor > 2, -math.inf) if masked and dtype in DTYPES[:4] else tensor).to(dtype)
     tensor = tensor[..., 1] if strided else tensor
-    expected = describe_leaf("", bridge.from_torch(tensor), "fingerprint")
+    expected = cpu.summarise("", from_torch(tensor), Level.FINGERPRINT)
+    on_device = type_leaf("", tensor, None)
     with torch.autocast(where, torch.bfloat16):
-        found = device.fingerprint_now(tensor.to(where), None)
-    assert found["digest"] == expected["digest"] and found["stats"] == pytest.approx(expected["stats"], 1e-4, 1e-4)
-    assert np.allclose(
-        *map(fingerprint.decode_sketch, (found, expected)), atol=1e-4 * (expected["stats"].get("norm") or 1)
-    )
+        device.fetch(
+            [device.start(tensor.to(where), on_device, Level.FINGERPRINT, exact=True, expect_finite=False)]
+        )
+        with_torch = cpu.summarise("", from_torch(tensor), Level.FINGERPRINT, tensor)
+    for found in (on_device, with_torch):
+        assert found.digest == expected.digest
+        assert to_builtins(found.stats) == pytest.approx(to_builtins(expected.stats), 1e-4, 1e-4)
+        assert np.allclose(
+            *map(fingerprint.decode_sketch, (found, expected)), atol=1e-4 * (expected.stats.norm or 1)
+        )
 
 
 @given(
@@ -59,22 +67,16 @@ def test_the_device_computes_the_references_fingerprint(where, shape, dtype, str
 def test_the_fingerprints_of_shards_add_up(rows, columns, placements):
     whole, total = numbers(rows, columns), 0
     for coordinate in itertools.product(range(3), range(2)):
-        layout = {
-            "kind": "dtensor",
-            "shape": [rows, columns],
-            "placements": placements,
-            "mesh": [3, 2],
-            "coordinate": coordinate,
-        }
-        shard = whole[np.ix_(*map(fingerprint.as_array, shard_index(layout)))]
-        total += device.sketch(shard, layout).numpy() if shard.numel() else 0
-    assert np.allclose(total, fingerprint.sketch(bridge.from_torch(whole), None), atol=1e-4)
+        layout = MeshShard((rows, columns), tuple(placements), (3, 2), coordinate=tuple(coordinate))
+        shard = whole[np.ix_(*map(fingerprint.as_array, shard_region(layout)))]
+        total += kernels.sketch(shard, layout).numpy() if shard.numel() else 0
+    assert np.allclose(total, fingerprint.sketch(from_torch(whole), None), atol=1e-4)
 
 
 def test_tensors_larger_than_a_table_of_signs(monkeypatch):
-    monkeypatch.setattr(device, "_TABLE", 16)
+    monkeypatch.setattr(kernels, "_TABLE", 16)
     tensor = numbers(5, 9, 37)
-    assert np.allclose(device.sketch(tensor, None), fingerprint.sketch(bridge.from_torch(tensor), None), atol=1e-3)
+    assert np.allclose(kernels.sketch(tensor, None), fingerprint.sketch(from_torch(tensor), None), atol=1e-3)
 
 
 def test_two_swapped_rows_are_found_with_the_settings_that_would_show_them():
@@ -112,7 +114,7 @@ def test_the_accelerators_path_records_what_the_cpus_does(monkeypatch, level):
     """The path that waits until the end of the step, here run on CPU tensors."""
     baseline = record("baseline", lambda rank: awkward_job())
     fetches, fetch = [], device.fetch
-    monkeypatch.setattr(recorder, "is_on_accelerator", lambda tensor: True)
+    monkeypatch.setattr(accelerator, "holds", lambda tensor: True)
     monkeypatch.setattr(device, "fetch", lambda pending: fetches.append(fetch(pending)))
     runs = [record(name, lambda rank: awkward_job(), level=level, strict=1) for name in "ab"]
     assert len(fetches) == 2 * 3 and ed.compare_runs(*runs).verdict == "identical"

@@ -12,7 +12,7 @@ from launching import PROJECT
 from recording import cli, mlp, record, train, where
 
 import easy_debug as ed
-from easy_debug.schema import codec as lines
+from easy_debug.schema.header import VERSION
 from easy_debug.store.formats import torch_writer
 from easy_debug.tensors import fingerprint
 from easy_debug.tensors.dense import Dense
@@ -41,7 +41,7 @@ def sample_job(rank):
 
 
 def test_the_current_version_has_a_sample():
-    assert (SAMPLES / f"version_{lines.VERSION}").is_dir()
+    assert (SAMPLES / f"version_{VERSION}").is_dir()
 
 
 @pytest.mark.parametrize("sample", sorted(SAMPLES.iterdir()), ids=lambda path: path.name)

@@ -8,9 +8,16 @@ from recording import cli, mlp, numbers, record, train
 
 import easy_debug as ed
 from easy_debug import easy_dump
-from easy_debug.analysis.findings.charts import WRONG, Charts
-from easy_debug.analysis.findings.finding import Finding, Outcome
+from easy_debug.analysis.findings.charts import Charts, State
+from easy_debug.analysis.findings.evidence import TypesDiffer
+from easy_debug.analysis.findings.finding import Finding, Kind
+from easy_debug.analysis.findings.outcome import Outcome
+from easy_debug.analysis.findings.position import Position
+from easy_debug.analysis.findings.ranking import Ranking
+from easy_debug.analysis.options import Options
 from easy_debug.report.report import Report
+from easy_debug.schema.record import Site
+from easy_debug.schema.roles import Role
 
 KEY = "</script><b>x</b>"
 pytestmark = pytest.mark.xdist_group("browser")
@@ -78,13 +85,17 @@ def test_a_clean_run_has_a_page_in_light_and_dark(visit):
 
 
 def test_a_thousand_ranks_and_a_hundred_thousand_records_stay_small(visit):
-    chart, outcome = Charts(list(range(1000)), 1024), Outcome(compared=100_000)
+    chart = Charts(list(range(1000)), 1024)
+    outcome = Outcome(compared=100_000, charts=chart)
+    ranking, long = Ranking(Options(), outcome), [TypesDiffer("x" * 5000, "")] * 4
     for number in range(100_000):
         chart.point(number // 100, f"model.layers.{number}.mlp", 1e-6 * (number % 7), 3e-5, number == 77_777)
-        chart.name(f"model.layers.{number}.mlp", 1e-6)
-        chart.mark(number // 100, [number % 1024], WRONG)
-        outcome.add(Finding("value", "differs " * 100, details=["x" * 5000] * 4))
-    outcome.charts = chart.data()
+        chart.name(Site(Role.OUTPUT, f"model.layers.{number}.mlp"), "", 1e-6)
+        chart.mark(number // 100, [number % 1024], State.WRONG)
+        ranking.add(
+            Finding("value-mismatch", Kind.VALUE, Position.at(number), Site(Role.DUMP, "x" * 800), evidence=long)
+        )
+    ranking.settle({"value-mismatch": ()})
     Report(outcome).write_html("report.html")
     assert os.path.getsize("report.html") < 5e6
     assert visit().inner_text("#errors [aria-live]").startswith("model.layers.77777.mlp")

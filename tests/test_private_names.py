@@ -30,7 +30,7 @@ def test_a_private_name_is_where_we_expect_it(name):
 def test_every_op_of_c10d_is_watched():
     import torch
 
-    from easy_debug.capture.probes.collectives import _KINDS
+    from easy_debug.capture.probes.c10d_ops import OPS
 
     ops = {name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")}
-    assert "allreduce_" in ops and ops - {"check_for_nan"} <= set(_KINDS)
+    assert "allreduce_" in ops and ops - {"check_for_nan"} <= set(OPS)

@@ -1,1 +1,1 @@
-"""What we know of each framework, one file each."""
+"""What we know of frameworks, behind one interface."""

@@ -1,210 +1,156 @@
-"""What torch's parallel wrappers say about a model. Their private names are kept here."""
+"""A model as its author wrote it, seen through whatever wraps, shards or compiles it."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn import Module
 
-from easy_debug.base.selection import pack_numbers
-from easy_debug.tensors.shards import Layout
-
-_INNER = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-# A name, this rank's tensor, and its layout where the tensor itself does not tell.
-State = tuple[str, Any, Layout | None]
-
-
-def inner_module(module: torch.nn.Module) -> torch.nn.Module | None:
-    """Return what a wrapper wraps, or None for an ordinary module."""
-    if isinstance(module, (DistributedDataParallel, torch.nn.DataParallel)):
-        return module.module
-    return next((module._modules[name] for name in _INNER if name in module._modules), None)
-
-
-def wrappers_and_core(module: torch.nn.Module) -> list[torch.nn.Module]:
-    chain = [module]
-    while (inner := inner_module(chain[-1])) is not None:
-        chain.append(inner)
-    return chain
-
-
-def is_compiled(module: torch.nn.Module) -> bool:
-    return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
+from easy_debug.adapters import registry
+from easy_debug.adapters.interface import Held
+from easy_debug.schema.layouts import Axis, Layout, Local
 
 
 def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
-def named_chains(module: torch.nn.Module, name: str = "") -> Iterator[tuple[str, list[torch.nn.Module]]]:
-    """Yield each module under its unwrapped name, with its wrappers first. Shared ones come again."""
-    chain = wrappers_and_core(module)
-    yield name, chain
-    for child_name, child in chain[-1]._modules.items():
-        if child is not None:
-            yield from named_chains(child, join(name, child_name))
+class Node(NamedTuple):
+    name: str
+    # The wrappers from the outside in, and last the module itself.
+    chain: list[Module]
+
+    @property
+    def core(self) -> Module:
+        return self.chain[-1]
 
 
-def group_ranks(group: Any) -> list[int]:
-    return torch.distributed.get_process_group_ranks(group)
+class ModelTree:
+    """The modules as they are now. It holds them strongly, so make one when it is needed and let it go."""
 
+    def __init__(self, model: Module):
+        self.model = model
+        self._inner_attributes = [adapter.inner_attribute for adapter in registry.active("inner_attribute")]
+        self._unwrappers = registry.active("wrapped")
+        # A shared module comes once under each of its names.
+        self.nodes: list[Node] = []
+        self._visit(model, "", set())
 
-def is_ddp(module: torch.nn.Module) -> bool:
-    return isinstance(module, DistributedDataParallel)
-
-
-def ddp_layouts(ddp: Any) -> Iterator[tuple[int, Layout]]:
-    """Yield the layout of each parameter and buffer under DDP, by its id."""
-    replicated, local = replicated_in(group_ranks(ddp.process_group)), {"kind": "local"}
-    for name, parameter in ddp.module.named_parameters():
-        yield id(parameter), local if name in ddp.parameters_to_ignore else replicated
-    for name, buffer in ddp.module.named_buffers():
-        yield (
-            id(buffer),
-            replicated if ddp.will_sync_module_buffers() and name not in ddp.parameters_to_ignore else local,
-        )
-
-
-def parameter_ids(model: torch.nn.Module) -> set[int]:
-    """Return the parameters that an optimizer may hold, also while FSDP2 has put whole ones in their place."""
-    states = [module._get_fsdp_state() for module in model.modules() if hasattr(type(module), "_get_fsdp_state")]
-    sharded = [p.sharded_param for state in states for group in _fsdp2_groups(state) for p in group.fsdp_params]
-    return set(map(id, [*model.parameters(), *sharded]))
-
-
-def _fsdp2_groups(state: Any) -> list[Any]:
-    groups = getattr(state, "_fsdp_param_groups", None)
-    return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
-
-
-def running_ddp() -> Any:
-    return DistributedDataParallel._active_ddp_module
-
-
-def _is_fsdp1(module: torch.nn.Module) -> bool:
-    return "_fsdp_wrapped_module" in module._modules
-
-
-def _fsdp2_mesh(module: torch.nn.Module) -> Any:
-    if not hasattr(type(module), "_get_fsdp_state"):
+    def _inner(self, module: Module) -> Module | None:
+        for attribute in self._inner_attributes:
+            if attribute in module._modules:
+                return module._modules[attribute]
+        for adapter in self._unwrappers:
+            if (inner := adapter.wrapped(module)) is not None:
+                return inner
         return None
-    return next((group.mesh_info.mesh for group in _fsdp2_groups(module._get_fsdp_state())), None)
+
+    def _visit(self, module: Module, name: str, ancestors: set[int]) -> None:
+        chain = [module]
+        while (inner := self._inner(chain[-1])) is not None:
+            chain.append(inner)
+        if id(chain[-1]) in ancestors:  # A child that keeps a reference to its parent.
+            return
+        self.nodes.append(Node(name, chain))
+        ancestors.add(id(chain[-1]))
+        for key, child in chain[-1]._modules.items():
+            if child is not None:
+                self._visit(child, join(name, key), ancestors)
+        ancestors.remove(id(chain[-1]))
+
+    def modules(self) -> Iterator[Module]:
+        """Yield all modules, wrappers included."""
+        return (module for node in self.nodes for module in node.chain)
+
+    def _modules_and_enclosing(self) -> list[Module]:
+        outer = [adapter.enclosing(self.model) for adapter in registry.active("enclosing")]
+        return [*(module for module in outer if module is not None), *self.modules()]
+
+    def groups(self) -> dict[Axis, Sequence[int]]:
+        """Return this rank's group along each known axis. The outermost module that tells one decides."""
+        adapters = registry.active("groups")
+        claims = [
+            claim
+            for module in self._modules_and_enclosing()
+            for a in adapters
+            for claim in a.groups(module).items()
+        ]
+        groups = dict(reversed(claims))
+        data = set(groups.get(Axis.DATA, ()))
+        # Groups of different axes share only this rank. One that shares more is the data axis, seen by another.
+        return {axis: ranks for axis, ranks in groups.items() if axis is Axis.DATA or len(data & set(ranks)) < 2}
+
+    def layouts(self) -> dict[int, Layout]:
+        """Return the layouts that wrappers declare, by the id of the parameter or buffer."""
+        adapters = registry.active("layouts")
+        modules = self._modules_and_enclosing()
+        return {id(tensor): layout for module in modules for a in adapters for tensor, layout in a.layouts(module)}
+
+    def parameter_ids(self) -> set[int]:
+        """Return the ids of all tensors that an optimizer of this model may hold."""
+        adapters = registry.active("optimized_tensors")
+        ids: set[int] = set()
+        for module in self.modules():
+            ids.update(id(parameter) for parameter in module._parameters.values() if parameter is not None)
+            ids.update(id(tensor) for adapter in adapters for tensor in adapter.optimized_tensors(module))
+        return ids
+
+    def _substitutes(self, node: Node, gradients: bool, replaced: set[int]) -> Iterator[Held]:
+        for adapter in registry.active("substitutes"):
+            for module in node.chain:
+                if found := adapter.substitutes(module, gradients):
+                    replaced.update(map(id, found.replaced))
+                    for held in found.held:
+                        parts = [part for part in held.name.split(".") if part not in self._inner_attributes]
+                        yield held._replace(name=join(node.name, ".".join(parts)))
+
+    def parameters(self, gradients: bool = False) -> list[Held]:
+        """Return each parameter, or its gradient, once. A tied one has its first name."""
+        found: dict[str, Held] = {}
+        seen: set[int] = set()
+        for node in self.nodes:
+            found.update((held.name, held) for held in self._substitutes(node, gradients, seen))
+            for name, parameter in _own_parameters(node):
+                if id(parameter) in seen or name in found:
+                    continue
+                seen.add(id(parameter))
+                tensor = parameter.grad if gradients else parameter
+                if tensor is not None:
+                    found[name] = Held(name, tensor, None, parameter)
+        return list(found.values())
+
+    def parameter_names(self) -> set[str]:
+        # TorchScript's table of parameters has `items`, and cannot be iterated.
+        return {join(node.name, key) for node in self.nodes for key, _ in node.core._parameters.items()}
+
+    def aliases(self) -> dict[str, list[str]]:
+        """Return the other names of each tied parameter, by its first."""
+        names: dict[int, list[str]] = {}
+        replaced: set[int] = set()
+        for node in self.nodes:
+            list(self._substitutes(node, False, replaced))
+            for name, parameter in _own_parameters(node):
+                if id(parameter) not in replaced:
+                    names.setdefault(id(parameter), []).append(name)
+        return {first: others for first, *others in names.values() if others}
+
+    def buffers(self) -> Iterator[Held]:
+        seen: set[int] = set()
+        for node in self.nodes:
+            for key, buffer in node.core._buffers.items():
+                if buffer is not None and id(buffer) not in seen and not torch.nn.parameter.is_lazy(buffer):
+                    seen.add(id(buffer))
+                    yield Held(join(node.name, key), buffer, Local() if _keeps_own_statistics(node.core) else None)
 
 
-def data_ranks(model: torch.nn.Module) -> list[int] | None:
-    """Return the ranks that must each see other data than this one, where a wrapper tells."""
-    for _, chain in named_chains(model):
-        for module in chain:
-            if isinstance(module, DistributedDataParallel):
-                return group_ranks(module.process_group)
-            if _is_fsdp1(module):
-                shards = group_ranks(module.process_group)
-                if (across := getattr(module, "_inter_node_pg", None)) is None:
-                    return shards
-                me = torch.distributed.get_rank()
-                return sorted(rank + other - me for other in group_ranks(across) for rank in shards)
-            if (mesh := _fsdp2_mesh(module)) is not None:
-                return mesh.mesh.flatten().tolist()
-    return None
+def _own_parameters(node: Node) -> Iterator[tuple[str, torch.Tensor]]:
+    for key, parameter in node.core._parameters.items():
+        if parameter is not None and not torch.nn.parameter.is_lazy(parameter):
+            yield join(node.name, key), parameter
 
 
-def _flat_state(name: str, wrapper: Any, gradients: bool) -> Iterator[State]:
-    """Cut FSDP1's flat shard back into this rank's stretch of each parameter."""
-    handle = wrapper._handle
-    flat = handle.flat_param
-    shard = handle.sharded_grad if gradients else getattr(flat, "_local_shard", flat.data)
-    if shard is None:
-        return
-    for fqn, shape, info in zip(flat._fqns, flat._shapes, flat._shard_param_infos):
-        start, size = (info.offset_in_shard, info.numel_in_shard) if info.in_shard else (0, 0)
-        offset = info.intra_param_start_idx if info.in_shard else shape.numel()
-        layout = {"kind": "flat", "shape": list(shape), "offset": offset}
-        clean = ".".join(part for part in fqn.split(".") if part not in _INNER)
-        yield join(name, clean), shard.detach()[start : start + size], layout
-
-
-def parameters(model: torch.nn.Module, gradients: bool = False) -> tuple[list[State], dict[str, list[str]]]:
-    """Return each parameter, or its gradient, once; and the other names of those that are tied."""
-    found: list[State] = []
-    aliases: dict[str, list[str]] = {}
-    names: dict[int, str] = {}
-    flattened: set[str] = set()
-    for name, chain in named_chains(model):
-        for wrapper in chain[:-1]:
-            if _is_fsdp1(wrapper) and wrapper._handle is not None:
-                found += _flat_state(name, wrapper, gradients)
-                flat = wrapper._handle.flat_param
-                names.update(dict.fromkeys(map(id, [flat, *(flat._params or ())]), ""))
-                flattened.update(state[0] for state in found)
-        for key, parameter in chain[-1]._parameters.items():
-            full = join(name, key)
-            if parameter is None or full in flattened or torch.nn.parameter.is_lazy(parameter):
-                continue
-            if id(parameter) in names:
-                aliases.setdefault(names[id(parameter)], []).append(full)
-                continue
-            names[id(parameter)] = full
-            if (tensor := parameter.grad if gradients else parameter) is not None:
-                found.append((full, tensor, None))
-    return found, aliases
-
-
-def buffers(model: torch.nn.Module) -> Iterator[State]:
-    seen = set()
-    for name, chain in named_chains(model):
-        core = chain[-1]
-        # Batch-norm statistics are per rank by design.
-        own = isinstance(core, torch.nn.modules.batchnorm._NormBase) and not isinstance(
-            core, torch.nn.SyncBatchNorm
-        )
-        for key, buffer in core._buffers.items():
-            if buffer is not None and id(buffer) not in seen and not torch.nn.parameter.is_lazy(buffer):
-                seen.add(id(buffer))
-                yield join(name, key), buffer, {"kind": "local"} if own else None
-
-
-def shared_state(model: torch.nn.Module) -> dict[str, Any]:
-    """Return the parameters and buffers that are not this rank's own."""
-    return {name: tensor for name, tensor, layout in [*parameters(model)[0], *buffers(model)] if layout is None}
-
-
-def replicated_in(ranks: list[int]) -> Layout:
-    return {"kind": "replicated", "group": pack_numbers(ranks)}
-
-
-def is_recomputing() -> bool:
-    """Whether this forward pass runs inside a backward pass, as activation checkpointing's does."""
-    return torch._C._current_graph_task_id() != -1
-
-
-def current_node_number() -> int:
-    node = torch._C._current_autograd_node()
-    return -1 if node is None else node._sequence_nr()
-
-
-def next_node_number() -> int:
-    return torch._C._autograd._get_sequence_nr()
-
-
-def _pipeline_frame(*functions: str) -> Any:
-    frame: Any = sys._getframe() if "torch.distributed.pipelining.stage" in sys.modules else None
-    while frame is not None and frame.f_code.co_name not in functions:
-        frame = frame.f_back
-    return frame
-
-
-def is_pipeline_warm_up() -> bool:
-    """Whether this forward pass only serves a pipeline stage to learn its shapes."""
-    return (
-        _pipeline_frame("_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference")
-        is not None
-    )
-
-
-def pipeline_call() -> tuple[int, int] | None:
-    """Return the stage that makes this call, and the number of its micro-batch."""
-    frame = _pipeline_frame("forward_one_chunk")
-    return frame and (frame.f_locals["self"].stage_index, frame.f_locals["fwd_chunk_id"])
+def _keeps_own_statistics(module: Module) -> bool:
+    is_norm = isinstance(module, torch.nn.modules.batchnorm._NormBase)
+    return is_norm and not isinstance(module, torch.nn.SyncBatchNorm)

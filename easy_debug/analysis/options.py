@@ -7,20 +7,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import structs
+
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.selection import Selection, optional_pattern, parse_pattern
+from easy_debug.schema.layouts import Layout, parse_layout
+from easy_debug.schema.record import Record
 from easy_debug.tensors.difference import Bounds
-from easy_debug.tensors.shards import Layout, parse_layout
 
-Rules = tuple[tuple[re.Pattern[str], Any], ...]
+ByPattern = tuple[tuple[re.Pattern[str], Any], ...]
+Ignores = tuple[tuple[str, re.Pattern[str] | None], ...]
 
 
-def _rules(given: Any, flag: str, parse: Callable[[Any], Any]) -> Rules:
+def _by_pattern(given: Any, flag: str, parse: Callable[[Any], Any]) -> ByPattern:
     """Take a mapping, or texts of the form PATTERN=VALUE."""
+    if isinstance(given, str):
+        given = [given]
     pairs = []
-    for item in (
-        given.items() if isinstance(given, Mapping) else [given] if isinstance(given, str) else given or ()
-    ):
+    for item in given.items() if isinstance(given, Mapping) else given or ():
         if isinstance(item, str):
             # Shard(dim=1) has an equals sign of its own.
             match = re.fullmatch(r"(.*)(?<!\(dim)=(.*)", item, re.DOTALL)
@@ -29,6 +33,17 @@ def _rules(given: Any, flag: str, parse: Callable[[Any], Any]) -> Rules:
             item = match.groups()
         pairs.append((parse_pattern(item[0]), parse(item[1])))
     return tuple(pairs)
+
+
+def _ignores(given: Any) -> Ignores:
+    """Take texts of the form CODE or CODE=PATTERN, or a mapping of codes to patterns or None."""
+    if isinstance(given, Mapping):
+        return tuple((code, optional_pattern(pattern)) for code, pattern in given.items())
+    parts = [text.partition("=") for text in ([given] if isinstance(given, str) else given or ())]
+    for code, equals, pattern in parts:
+        if equals and not pattern:
+            raise EasyDebugError(f"--ignore {code}= has no pattern; leave out the '=' to silence all of the rule")
+    return tuple((code.strip(), parse_pattern(pattern) if equals else None) for code, equals, pattern in parts)
 
 
 def _tolerance(value: Any) -> float:
@@ -48,14 +63,15 @@ def _matches(pattern: re.Pattern[str], name: str, leaf: str) -> bool:
 class Options:
     exact: bool = False
     bounds: Bounds | None = None
-    tolerances: Rules = ()
+    tolerances: ByPattern = ()
     steps: Selection | None = None
     ranks: Selection | None = None
     include: re.Pattern[str] | None = None
     exclude: re.Pattern[str] | None = None
-    layouts: Rules = ()
-    renames: Rules = ()
+    layouts: ByPattern = ()
+    renames: ByPattern = ()
     keys: tuple[str, ...] = ()
+    ignored: Ignores = ()
     attempt: int | None = None
     allow_pickle: bool = False
     workers: int = 1
@@ -77,6 +93,7 @@ class Options:
         layout: Any = None,
         rename: Any = None,
         keys: Any = None,
+        ignore: Any = None,
         attempt: int | None = None,
         allow_pickle: bool = False,
         workers: int | None = None,
@@ -91,27 +108,48 @@ class Options:
         return cls(
             exact=exact,
             bounds=bounds,
-            tolerances=_rules(tolerance, "--tolerance PATTERN=ERROR", _tolerance),
+            tolerances=_by_pattern(tolerance, "--tolerance PATTERN=ERROR", _tolerance),
             steps=Selection.of(steps),
             ranks=Selection.of(ranks),
             include=optional_pattern(include),
             exclude=optional_pattern(exclude),
-            layouts=_rules(layout, "--layout PATTERN=LAYOUT", parse_layout),
-            renames=_rules(rename, "--rename PATTERN=NAME", str),
+            layouts=_by_pattern(layout, "--layout PATTERN=LAYOUT", parse_layout),
+            renames=_by_pattern(rename, "--rename PATTERN=NAME", str),
             keys=(keys,) if isinstance(keys, str) else tuple(map(str, keys or ())),
+            ignored=_ignores(ignore),
             attempt=attempt,
             allow_pickle=allow_pickle,
             workers=workers or 1,
             dask=dask,
         )
 
+    @property
+    def filters_names(self) -> bool:
+        return self.include is not None or self.exclude is not None
+
+    def select(self, records: list[Record]) -> list[Record]:
+        """Return the records that the filters on names admit, each with just the leaves that they admit."""
+        if not self.filters_names:
+            return records
+        selected = []
+        for record in records:
+            leaves = [leaf for leaf in record.leaves if self.wants(record.name, leaf.path)]
+            if leaves or (not record.leaves and self.wants(record.name)):
+                selected.append(structs.replace(record, leaves=leaves))
+        return selected
+
+    def ignores(self, code: str, name: str | None = None, leaf: str = "") -> bool:
+        """Without a name, whether all of the rule is silenced."""
+        patterns = [pattern for ignored, pattern in self.ignored if ignored == code]
+        return any(pattern is None or (name is not None and _matches(pattern, name, leaf)) for pattern in patterns)
+
     def wants(self, name: str, leaf: str = "") -> bool:
         if self.include is not None and not _matches(self.include, name, leaf):
             return False
         return self.exclude is None or not _matches(self.exclude, name, leaf)
 
-    def _first(self, rules: Rules, name: str, leaf: str) -> Any:
-        for pattern, value in rules:
+    def _first(self, entries: ByPattern, name: str, leaf: str) -> Any:
+        for pattern, value in entries:
             if _matches(pattern, name, leaf):
                 self._matched.add(pattern.pattern)
                 return value

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 import sys
 import warnings
 from types import ModuleType
+
+from easy_debug.base.text import suggestion
 
 
 class EasyDebugError(ValueError):
@@ -23,6 +26,16 @@ class DamagedError(EasyDebugError):
 
 class NoValueError(EasyDebugError):
     """A record whose value was, by design, not kept."""
+
+
+class NonfiniteError(FloatingPointError):
+    """What `on_nonfinite="raise"` raises."""
+
+
+def not_found(path: str) -> NotFoundError:
+    folder = os.path.dirname(path) or "."
+    hint = suggestion(os.path.basename(path), os.listdir(folder)) if os.access(folder + "/.", os.R_OK) else ""
+    return NotFoundError(f"{path}: no such file or folder.{hint or ' Check the path.'}")
 
 
 def warn(message: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,6 +97,16 @@ def name_numbers(noun: str, numbers: Iterable[int]) -> str:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     return name_numbers("rank", ranks)
+
+
+def lines_by_rank(texts: Mapping[int, str]) -> list[str]:
+    """Give ranks with the same text one line, the smallest group first."""
+    groups: dict[str, list[int]] = {}
+    for rank, text in sorted(texts.items()):
+        groups.setdefault(text, []).append(rank)
+    return [
+        f"{name_ranks(ranks)}: {text}" for text, ranks in sorted(groups.items(), key=lambda group: len(group[1]))
+    ]
 
 
 def parse_pattern(pattern: Any) -> re.Pattern[str]:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import easy_debug
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.text import suggestion
-from easy_debug.config import LEVELS
+from easy_debug.schema.levels import LEVEL_NAMES
 
 _STATUS = "exit status: 0 identical or close, 1 different, 2 inconclusive"
 
@@ -25,7 +25,9 @@ class _Parser(argparse.ArgumentParser):
 def _command(
     commands: Any, name: str, summary: str, *examples: str, status: bool = False
 ) -> argparse.ArgumentParser:
-    epilog = "\n".join(["examples:", *(f"  {example}" for example in examples), *(["", _STATUS] * status)])
+    epilog = "\n".join(
+        ["examples:", *(f"  {example}" for example in examples), *(["", _STATUS] if status else [])]
+    )
     formatter = argparse.RawDescriptionHelpFormatter
     return commands.add_parser(
         name, help=summary, description=summary, epilog=epilog, formatter_class=formatter, allow_abbrev=False
@@ -57,6 +59,12 @@ def _judging(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN=LAYOUT",
         action="append",
         help="replicated, local, distinct, Shard(dim) or Partial()",
+    )
+    parser.add_argument(
+        "--ignore",
+        metavar="CODE[=PATTERN]",
+        action="append",
+        help="silence a rule, or only for names that match; see explain",
     )
     parser.add_argument("--workers", type=int, metavar="N", help="use N of this machine's cores")
     parser.add_argument("--dask", metavar="ADDRESS", help="use the Dask cluster with this scheduler")
@@ -104,7 +112,7 @@ def _add_run(commands: Any) -> None:
         "easy-debug run train.py --epochs 1",
         "torchrun --nproc-per-node 8 -m easy_debug run --level fingerprint train.py",
     )
-    parser.add_argument("--level", choices=LEVELS)
+    parser.add_argument("--level", choices=LEVEL_NAMES)
     parser.add_argument("--phases", metavar="P,P", help="such as output,grad; by default all")
     _filters(parser)
     parser.add_argument("--root", metavar="FOLDER", help="as EASY_DUMP_ROOT")
@@ -132,6 +140,15 @@ def parse(argv: list[str]) -> argparse.Namespace:
     check.add_argument("run", metavar="RUN")
     _judging(check)
     _add_compare(commands)
+
+    explain = _command(
+        commands,
+        "explain",
+        "list the rules, or say what one means",
+        "easy-debug explain",
+        "easy-debug explain replica-mismatch",
+    )
+    explain.add_argument("code", nargs="?", metavar="CODE", help="as a finding shows it")
 
     view = _command(
         commands,

@@ -8,10 +8,9 @@ import os
 from easy_debug.analysis.commands.compare_files import compare_files
 from easy_debug.analysis.options import Options
 from easy_debug.api import compare_ranks, compare_runs
-from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.errors import EasyDebugError, not_found
 from easy_debug.cli.output import flags, show
 from easy_debug.report.report import Report
-from easy_debug.store.formats.detection import not_found
 from easy_debug.store.runs.locate import is_run
 from easy_debug.store.sources import is_remote
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import time
 
-from easy_debug.analysis.findings.finding import place
 from easy_debug.base.text import escape
+from easy_debug.schema.roles import place
 from easy_debug.store.runs.listing import describe_run, record_type
 from easy_debug.store.runs.run import Run, open_run
 
@@ -19,8 +19,11 @@ def _follow(run: Run) -> None:
         time.sleep(_PAUSE)
         if run.update():
             records = run.records()
-            for record in records[shown:]:
-                line = f"step {record.step}  rank {record.rank}  {place(record.phase, record.name)}  {record_type(record)}"
+            for view in records[shown:]:
+                record = view.stored.record
+                line = (
+                    f"step {view.step}  rank {view.rank}  {place(record.role, record.name)}  {record_type(record)}"
+                )
                 print(escape(line), flush=True)
             shown = len(records)
     print("all ranks have ended")

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import glob
 import importlib.util
 import os
-import runpy
 import shlex
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from easy_debug import config
-from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.errors import EasyDebugError, not_found
 from easy_debug.base.selection import parse_pattern
 from easy_debug.base.text import escape
-from easy_debug.capture.recording import session
+from easy_debug.capture.unchanged_script import as_main, start
 from easy_debug.interactive.console import write_whole
 from easy_debug.ranks.job import job
-from easy_debug.store.formats.detection import not_found
+from easy_debug.schema.roles import parse_phases
 
 
 def _set_environment(arguments: argparse.Namespace) -> None:
@@ -35,39 +36,42 @@ def _set_environment(arguments: argparse.Namespace) -> None:
 
 
 def prepare(arguments: argparse.Namespace) -> Callable[[], int]:
-    """Check everything that is ours to get wrong, and return what runs the script."""
+    """Check everything that is ours to get wrong, and return what runs the script. Neither torch nor NumPy is imported."""
     words = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
     if not words:
         raise EasyDebugError("run needs a script, or -m and a module. See `easy-debug run --help`.")
-    if arguments.module:
-        sys.path[0] = os.getcwd()
-        if importlib.util.find_spec(words[0].partition(".")[0]) is None:
-            raise EasyDebugError(f"there is no module named {words[0]}. Check the name and the working directory.")
-    elif not os.path.exists(words[0]):
+    if not arguments.module and not os.path.exists(words[0]):
         raise not_found(words[0])
-    else:
-        sys.path[0] = os.path.dirname(os.path.realpath(words[0]))
+    request = start.Request(
+        parse_phases(arguments.phases), arguments.on_nonfinite, arguments.ops, not arguments.no_collectives
+    )
     _set_environment(arguments)
-    from easy_debug.capture.unchanged_script.discovery import start
+    as_main.set_search_path(words[0], arguments.module)
+    if arguments.module and importlib.util.find_spec(words[0].partition(".")[0]) is None:
+        raise EasyDebugError(f"there is no module named {words[0]}. Check the name and the working directory.")
+    start.start(request)
+    return functools.partial(_launch, words, arguments.module)
 
-    found = start(arguments.phases, arguments.on_nonfinite, arguments.ops, not arguments.no_collectives)
-    return functools.partial(_launch, words, arguments.module, found)
+
+def _lifetime() -> Any:
+    """Return the module that holds the session, if the script has come far enough to need it."""
+    return sys.modules.get("easy_debug.capture.recording.lifetime")
 
 
-def _launch(words: list[str], is_module: bool, found: list[object]) -> int:
+def _launch(words: list[str], is_module: bool) -> int:
     # If the script spawns its ranks, the run is one that we did not make.
-    sys.argv, before = list(words), _runs()
+    earlier_runs = _runs()
     try:
-        if is_module:
-            runpy.run_module(words[0], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(words[0], run_name="__main__")
+        as_main.run(words, is_module)
     except Exception as error:
-        session.finish(error)
-        raise
+        uncaught = error
+    else:
+        return 0
     finally:
-        _say_what_next(bool(found), before)
-    return 0
+        _say_what_next(earlier_runs)
+    if _lifetime():
+        _lifetime().finish(uncaught)
+    return as_main.report_uncaught(uncaught)
 
 
 def _runs() -> set[str]:
@@ -75,13 +79,17 @@ def _runs() -> set[str]:
     return set(glob.glob(os.path.join(glob.escape(os.path.join(settings.root, settings.path)), "*")))
 
 
-def _say_what_next(found_model: bool, before: set[str]) -> None:
-    now, rank = session.existing(), job.who().rank
-    if rank and os.environ.get("LOCAL_RANK") != "0":
+def _say_what_next(earlier_runs: set[str]) -> None:
+    if job.who().rank and os.environ.get("LOCAL_RANK") != "0":
         return
-    folder = now.run_folder if now else next(iter(_runs() - before), None)
-    lines = [] if found_model or (folder and not now) else ["no model was called, so none was recorded"]
+    session = _lifetime() and _lifetime().existing()
+    folder = session.run_folder if session else next(iter(_runs() - earlier_runs), None)
+    lines = []
+    if not start.has_found_model() and (session or not folder):
+        lines.append("no model was called, so none was recorded")
     if folder:
-        folder = folder if os.path.relpath(folder).startswith("..") else os.path.relpath(folder)
+        with contextlib.suppress(FileNotFoundError):  # The script may have left the working directory deleted.
+            folder = folder if os.path.relpath(folder).startswith("..") else os.path.relpath(folder)
         lines += [f"the run is in {folder}", f"next: easy-debug check {shlex.quote(folder)}"]
-    write_whole("".join(f"easy-debug: {escape(line)}\n" for line in lines), sys.stderr)
+    with contextlib.suppress(OSError, ValueError):  # Or its standard error closed.
+        write_whole("".join(f"easy-debug: {escape(line)}\n" for line in lines), sys.stderr)

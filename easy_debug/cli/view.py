@@ -14,7 +14,8 @@ from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.text import byte_size, escape
 from easy_debug.cli.main import INCONCLUSIVE, complain
 from easy_debug.cli.output import flags
-from easy_debug.report.view import view_run, view_tree
+from easy_debug.report.view_file import view_tree
+from easy_debug.report.view_run import view_run
 from easy_debug.store.formats.detection import read_tree
 from easy_debug.store.runs.locate import is_run
 from easy_debug.store.runs.run import open_run

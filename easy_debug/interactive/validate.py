@@ -11,16 +11,17 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from easy_debug.adapters.registry import gathered, local_part
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.text import number_pair
-from easy_debug.tensors import torch_tensors as bridge
+from easy_debug.device import accelerator
 from easy_debug.tensors.dense import Dense
+from easy_debug.tensors.torch_tensors import from_torch
 from easy_debug.tensors.trees import flatten, normalise, numbers_as_array
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach()
-    return bridge.unwrap(tensor.full_tensor() if bridge.is_dtensor(tensor) else tensor)[0].detach().clone()
+    return local_part(gathered(tensor.detach()))[0].detach().clone()
 
 
 def _precise(tensor: torch.Tensor) -> torch.Tensor:
@@ -53,7 +54,7 @@ class _InFloat64(TorchFunctionMode):
 
 def _check(name: str, got: Any, expected: Any, tolerance: float) -> None:
     found, wanted = (
-        flatten(normalise(value, lambda tensor: bridge.from_torch(_whole(tensor)))) for value in (got, expected)
+        flatten(normalise(value, lambda tensor: from_torch(_whole(tensor)))) for value in (got, expected)
     )
     if found.keys() != wanted.keys():
         raise ValueError(f"{name} returned the parts {list(found)}, and the reference {list(wanted)}")
@@ -95,15 +96,14 @@ def validate_correctness(
     @functools.wraps(func, updated=())
     def checked(*args: Any, **kwargs: Any) -> Any:
         # The reference goes first and on copies: `func` may change its arguments, and draw random numbers.
-        devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        with torch.no_grad(), torch.random.fork_rng(devices):
+        with torch.no_grad(), torch.random.fork_rng(accelerator.devices_in_use()):
             copy = _whole if reference else lambda tensor: _precise(_whole(tensor))
-            its_args, its_kwargs = tree_map_only(torch.Tensor, copy, (args, kwargs))
+            copied_args, copied_kwargs = tree_map_only(torch.Tensor, copy, (args, kwargs))
             if reference:
-                expected = reference(*its_args, **its_kwargs)
+                expected = reference(*copied_args, **copied_kwargs)
             else:
                 with _InFloat64():
-                    expected = func(*its_args, **its_kwargs)
+                    expected = func(*copied_args, **copied_kwargs)
         result = func(*args, **kwargs)
         _check(name, result, expected, tolerance)
         return result

@@ -1,1 +1,1 @@
-"""Who this process is, and helpers that talk to the other ranks."""
+"""Which rank this process is, and which run it belongs to."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing
+import operator
 import os
 from typing import Any
 
 from easy_debug import config
+from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.interruptions import tolerate
 from easy_debug.ranks import identity, run_id
 from easy_debug.ranks.identity import Identity
 
@@ -25,6 +27,8 @@ class _Job:
         self.generation = 0
         self._agreed: tuple[Any, str, bool] | None = None
         self._parents_id: str | None = None
+        # The settings and id of the run that is being written, and its folder.
+        self._folder: tuple[tuple[str, str, str], str] | None = None
         self._bequest: dict[str, Any] | None = None
 
     def who(self) -> Identity:
@@ -47,6 +51,13 @@ class _Job:
             self._agreed = (state, *run_id.agree(me, self.generation, self._agreed and self._agreed[1]))
         return self._agreed[1]
 
+    def run_folder(self, settings: config.Settings, run_id: str) -> str:
+        """Return the run's absolute path, which stays the same when the job changes its directory."""
+        parts = settings.root, settings.path, run_id
+        if self._folder is None or self._folder[0] != parts:
+            self._folder = parts, os.path.abspath(os.path.join(*parts))
+        return self._folder[1]
+
     def _run(self) -> tuple[Any, ...]:
         settings = config.settings()
         return self.generation, self.chosen, settings.root, settings.path, settings.run_id
@@ -62,15 +73,23 @@ class _Job:
             self.step, self._counted_in = 0, None
 
     def reset_run_id(self) -> None:
-        self.chosen = self._agreed = self._parents_id = None
+        self.chosen = self._agreed = self._parents_id = self._folder = None
         self.generation += 1
+        config.set_home(None)
         self.forget_other_runs_steps()
 
     def facts(self) -> dict[str, Any]:
         me, current = self.who(), None
-        with contextlib.suppress(Exception):  # Starting a child must never fail because of us.
+        with tolerate(Exception):  # Starting a child must never fail because of us.
             current = self.run_id(me) if config.enabled() else None
-        return {"identity": tuple(me), "run_id": current, "chosen": self.chosen, "step": self.step}
+        return {
+            "identity": tuple(me),
+            "run_id": current,
+            "chosen": self.chosen,
+            "step": self.step,
+            "folder": self._folder,
+            "home": config.home(),
+        }
 
     def _inherit(self, facts: dict[str, Any]) -> None:
         _process_config()[_KEY] = _ForChildren()
@@ -78,6 +97,8 @@ class _Job:
         self._parents_id, self._agreed = facts["run_id"], None
         self.chosen = self.chosen or facts["chosen"]
         self.step = self.step or facts["step"]
+        self._folder = self._folder or facts["folder"]
+        config.set_home(facts["home"])
 
     def before_fork(self) -> None:
         self._bequest = self.facts()
@@ -85,6 +106,21 @@ class _Job:
     def after_fork(self) -> None:
         if self._bequest:
             self._inherit(self._bequest)
+
+
+def as_step(step: Any) -> int:
+    try:
+        number = int(step) if isinstance(step, float) and step.is_integer() else operator.index(step)
+    except TypeError:
+        raise EasyDebugError(f"the step {step!r} is not a whole number") from None
+    if abs(number) >= 10**18:
+        raise EasyDebugError(f"the step {number} is too large")
+    return int(number)
+
+
+def set_step(step: int) -> None:
+    """Set the step of the records that follow."""
+    job.set_step(as_step(step))
 
 
 def _process_config() -> dict[str, Any]:

@@ -14,6 +14,7 @@ import time
 import zlib
 
 from easy_debug.base.errors import warn
+from easy_debug.base.interruptions import pass_on_interruption
 from easy_debug.ranks.identity import Identity, process_group_module, spawn_index
 
 _MPI_JOB = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_JOBID", "PMI_KVSNAME", "PALS_APID")
@@ -35,7 +36,8 @@ def _start_time(pid: int) -> float | None:
             ticks = int(stat.read().rpartition(")")[2].split()[19])
             booted = next(int(line.split()[1]) for line in system if line.startswith("btime"))
         return booted + ticks / os.sysconf("SC_CLK_TCK")
-    except (OSError, ValueError, StopIteration):
+    except (OSError, ValueError, StopIteration) as error:
+        pass_on_interruption(error)
         return None
 
 
@@ -48,7 +50,8 @@ def _from_agent(key: str) -> str | None:
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         store = TCPStore(address, port, is_master=False, timeout=datetime.timedelta(seconds=5))
         return store.compare_set(key, "", fresh()).decode()
-    except Exception:
+    except Exception as error:
+        pass_on_interruption(error)
         return None
 
 
@@ -56,7 +59,8 @@ def _from_group(key: str, proposal: str) -> str | None:
     dist = process_group_module()
     try:
         return dist and dist.distributed_c10d._get_default_store().compare_set(key, "", proposal).decode()
-    except Exception:
+    except Exception as error:
+        pass_on_interruption(error)
         return None
 
 
@@ -105,8 +109,8 @@ def _from_siblings(me: Identity, generation: int) -> str | None:
             mine = f"{os.getpid()} {started}"
             if abs(started - float(since)) < _TOGETHER and _link_once(f"{stem}-{me.rank}", mine) == mine:
                 return run_id
-    except (OSError, ValueError):
-        pass
+    except (OSError, ValueError) as error:
+        pass_on_interruption(error)
     return None
 
 

@@ -1,1 +1,1 @@
-"""Findings as text, JSON and HTML."""
+"""Words findings, as text, JSON and a page."""

@@ -6,24 +6,27 @@ import html
 import os
 from typing import Any
 
-from easy_debug.analysis.findings.finding import Finding, Outcome
-from easy_debug.report import page, text
+from easy_debug.analysis.findings.outcome import Outcome, Verdict
+from easy_debug.report import text
+from easy_debug.report.finding_view import FindingView
+from easy_debug.report.page import render as page
 
 SCHEMA = 1
-_EXIT_STATUS = {"identical": 0, "close": 0, "different": 1, "inconclusive": 2}
+_EXIT_STATUS = {Verdict.IDENTICAL: 0, Verdict.CLOSE: 0, Verdict.DIFFERENT: 1, Verdict.INCONCLUSIVE: 2}
 
 
 class Report:
     def __init__(self, outcome: Outcome, detailed: bool = False):
         self._outcome, self._detailed = outcome, detailed
+        self._findings = [FindingView(finding, outcome.has_many_ranks) for finding in outcome.findings]
 
     @property
     def verdict(self) -> str:
-        return self._outcome.verdict
+        return self._outcome.verdict.value
 
     @property
     def exit_status(self) -> int:
-        return _EXIT_STATUS[self.verdict]
+        return _EXIT_STATUS[self._outcome.verdict]
 
     @property
     def ok(self) -> bool:
@@ -34,16 +37,13 @@ class Report:
         return self._outcome.compared
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[FindingView]:
         """Consequences of an earlier finding are only counted, unless the report is detailed."""
-        first, *rest = self._outcome.findings or [None]  # type: ignore[list-item]
-        return (
-            [first, *(finding for finding in rest if self._detailed or not finding.consequence)] if first else []
-        )
+        return [finding for finding in self._findings if self._detailed or not finding.consequence]
 
     @property
-    def first(self) -> Finding | None:
-        return next(iter(self._outcome.findings), None)
+    def first(self) -> FindingView | None:
+        return next(iter(self._findings), None)
 
     @property
     def warnings(self) -> list[str]:
@@ -58,30 +58,35 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         outcome = self._outcome
         findings = [finding.to_json() for finding in self.findings]
-        for finding, data in zip(self.findings, findings):
+        for finding, fields in zip(self.findings, findings):
             if finding.never_agreed:
-                data["message"] += '; it never agreed, so if it is meant to differ, declare it with layout="local"'
-        if self.first and (advice := text.rerecording(self.first)):
-            findings[0]["message"] += f"; {advice}"
+                fields["message"] += (
+                    '; it never agreed, so if it is meant to differ, declare it with layout="local"'
+                )
+        if self.first and self.first.rerecording:
+            findings[0]["message"] += f"; {self.first.rerecording}"
+        warnings = self.warnings
+        if not (warnings or findings or outcome.compared):
+            warnings = ["nothing was compared"]
         return {
             "schema": SCHEMA,
             "verdict": self.verdict,
             "compared": self.compared,
             "first": findings[0] if findings else None,
             "findings": findings,
-            "warnings": self.warnings or ["nothing was compared"] * (not outcome.compared and not findings),
+            "warnings": warnings,
             "differences": outcome.total_findings,
             "first_inexact": outcome.inexact,
-            "notes": outcome.notes,
+            "notes": text.notes(outcome),
         }
 
     def text(self, colour: bool = False) -> str:
-        return text.render(self._outcome, self._detailed, colour)
+        return text.render(self._outcome, self._findings, self._detailed, colour)
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one page that needs no network."""
         with open(path, "w", encoding="utf-8") as file:
-            file.write(page.render(self._outcome))
+            file.write(page.render(self._outcome, self._findings))
 
     def __bool__(self) -> bool:
         # Or `assert report` would always pass.
@@ -94,6 +99,6 @@ class Report:
 
     def _repr_html_(self) -> str:
         # In a frame of its own, the page's styles and the notebook's leave each other alone.
-        document = html.escape(page.render(self._outcome))
+        document = html.escape(page.render(self._outcome, self._findings))
         frame = f'<iframe sandbox="allow-scripts" style="width:100%;height:36em;border:0" srcdoc="{document}"></iframe>'
         return f"<pre>{html.escape(str(self))}</pre><details><summary>Charts</summary>{frame}</details>"

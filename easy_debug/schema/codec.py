@@ -1,43 +1,135 @@
-"""What the writer and the readers of a run agree on: file names, and lines of JSON."""
+"""Between the schema's types and lines of JSON. Every decoder raises ValueError for a line that it cannot read."""
 
 from __future__ import annotations
 
 import json
-import re
 from typing import Any
 
-try:
-    import orjson
-except ImportError:  # Slower, but recording then needs no compiled package beyond torch and NumPy.
-    orjson = None  # type: ignore[assignment]
+import msgspec
 
-FORMAT = "easy-debug"
-VERSION = 1
-INDEX_NAME = re.compile(r"(?:(.*?)/)??(rank_\d+/)?index-(\w+)\.jsonl", re.DOTALL)
-TEMPORARY = ".tmp"
+from easy_debug.schema.collectives import Call, Ended, Ending, LogLine, Stalled, Waiting
+from easy_debug.schema.events import Event, UnknownEvent
+from easy_debug.schema.header import VERSION, Header
+from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.record import Record
 
+RECORD_PREFIX = b'{"step":'
 
-def index_name(writer: str) -> str:
-    return f"index-{writer}.jsonl"
-
-
-def rank_folder(rank: int) -> str:
-    return f"rank_{rank:05d}"
+_encoder = msgspec.json.Encoder()
+_any = msgspec.json.Decoder()
+_records = msgspec.json.Decoder(Record)
+_EVENTS = {kind.__struct_config__.tag: kind for kind in Event.__subclasses__()}
 
 
-def encode_line(line: dict[str, Any]) -> bytes:
-    if orjson is not None:
-        try:
-            return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
-        except TypeError:  # A lone surrogate, or an integer past 64 bits.
-            pass
-    return json.dumps(line, separators=(",", ":")).encode() + b"\n"
+class NewerFormatError(Exception):
+    def __init__(self, version: int):
+        self.version = version
 
 
-def decode_line(data: bytes) -> Any:
-    if orjson is not None:
-        try:
-            return orjson.loads(data)
-        except ValueError:
-            pass
-    return json.loads(data)
+def encode(line: Header | Record | Event | Call | dict[str, Any]) -> bytes:
+    try:
+        return _encoder.encode(line) + b"\n"
+    except (
+        UnicodeEncodeError
+    ):  # A file name that is not UTF-8 holds lone surrogates, which only escapes can carry.
+        return json.dumps(msgspec.to_builtins(line), separators=(",", ":")).encode() + b"\n"
+
+
+def _fields(data: bytes) -> dict[str, Any]:
+    try:
+        fields = _any.decode(data)
+    except (msgspec.DecodeError, UnicodeError):
+        fields = json.loads(data)
+    if not isinstance(fields, dict):
+        raise ValueError("the line is no JSON object")
+    return fields
+
+
+def _convert(fields: dict[str, Any], kind: Any) -> Any:
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None
+
+
+def decode_header(data: bytes) -> Header:
+    fields = _fields(data)
+    # Looked at first, since a later version may have another header.
+    version = fields.get("version")
+    if type(version) is int and version > VERSION:
+        raise NewerFormatError(version)
+    header = _convert(fields, Header)
+    if not (header.version and header.writer):
+        raise ValueError("the line is no header")
+    return header
+
+
+def rewrite_header(data: bytes, run_id: str, partial: bool) -> bytes:
+    """Return a header as a merge leaves it. Fields that we do not know are kept."""
+    fields = _fields(data)
+    fields.pop("partial", None)
+    fields["run_id"] = run_id
+    if partial:
+        fields["partial"] = True
+    return encode(fields)
+
+
+def decode_records(data: bytes) -> list[Record]:
+    """Decode whole lines that are all records. One call for all is much faster than one a line."""
+    try:
+        return _records.decode_lines(data)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ValueError(str(error)) from None
+
+
+def decode_line(data: bytes) -> Record | Event:
+    """Decode a line of an index after its header."""
+    fields = _fields(data)
+    if type(fields.get("seq")) is not int:
+        raise ValueError("the line has no number")
+    if "event" not in fields:
+        return _convert(fields, Record)
+    kind = _EVENTS.get(str(fields["event"]))
+    return _convert(fields, kind) if kind else UnknownEvent(seq=fields["seq"])
+
+
+def step_of(data: bytes) -> int | None:
+    """Return the step of a record's line without parsing the rest, or None for another line."""
+    digits = data[len(RECORD_PREFIX) : data.find(b",")]
+    return int(digits) if data.startswith(RECORD_PREFIX) and digits.isdigit() else None
+
+
+def as_json(line: Record | Call) -> dict[str, Any]:
+    """Return a line as the format page describes it, for users who want every field."""
+    return json.loads(encode(msgspec.to_builtins(line)))
+
+
+def encode_leaves(leaves: list[Leaf]) -> str:
+    return encode({"leaves": leaves}).decode()
+
+
+def decode_leaves(text: str) -> list[Leaf]:
+    return _convert(_fields(text.encode()), dict[str, list[Leaf]])["leaves"]
+
+
+def encode_log_line(line: LogLine) -> bytes:
+    if isinstance(line, Ended):
+        return encode({line.how.value: line.id, "waited": line.waited})
+    if isinstance(line, Waiting):
+        return encode({"waiting": line.id, "waited": line.waited, "time": line.time})
+    if isinstance(line, Stalled):
+        return encode({"stalled": line.source})
+    return encode(line)
+
+
+def decode_log_line(data: bytes) -> LogLine | None:
+    """Return None for a kind of line that a later release wrote."""
+    fields = _fields(data)
+    if "op" in fields:
+        return _convert(fields, Call)
+    for how in Ending:
+        if how.value in fields:
+            return _convert(fields | {"id": fields[how.value], "how": how}, Ended)
+    if "waiting" in fields:
+        return _convert(fields | {"id": fields["waiting"]}, Waiting)
+    return _convert({"source": fields["stalled"]}, Stalled) if "stalled" in fields else None

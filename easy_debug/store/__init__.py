@@ -1,1 +1,1 @@
-"""The run format, and the files that people bring."""
+"""Runs on disk, the files that people bring, and moving both."""

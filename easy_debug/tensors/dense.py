@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from easy_debug.schema.layouts import Layout
 from easy_debug.tensors import dtypes
 
 # Elements in a block: its temporaries stay in the cache.
@@ -50,7 +51,7 @@ class Dense:
         self.note = ""  # What `view` should add: sparse, quantized, a DTensor's placements.
         self.storage: str | None = None
         self.device = "cpu"
-        self.layout: dict[str, Any] | None = None
+        self.layout: Layout | None = None
         self._touched = 0
 
     @property
@@ -61,8 +62,19 @@ class Dense:
     def size(self) -> int:
         return self.raw.size
 
+    @property
+    def is_numeric(self) -> bool:
+        return self.raw.dtype.kind in "biufc"
+
     def like(self, raw: np.ndarray) -> Dense:
         return Dense(raw, self.dtype, is_tensor=self.is_tensor, backing=self.backing)
+
+    def contiguous(self) -> Dense:
+        if self.raw.flags.c_contiguous:
+            return self
+        copy = self.like(np.ascontiguousarray(self.raw))
+        copy.device, copy.layout = self.device, self.layout
+        return copy
 
     def raw_block(self, box: Any) -> np.ndarray:
         if isinstance(self.backing, mmap.mmap) and self._touched > _RESIDENT_BYTES:

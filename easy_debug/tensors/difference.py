@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +17,17 @@ from easy_debug.tensors.dense import Box, blocks, norm
 _MASKED = -9e3
 Bounds = tuple[float, float]
 Advance = Callable[[int], Any]
+
+
+class Basis(Enum):
+    """What a difference rests on, from the most telling to the least."""
+
+    VALUES = "values"
+    SKETCH = "sketch"
+    # The norm and the column sums of a sketch.
+    SUMS = "sums"
+    NORM = "norm"
+    STATS = "stats"
 
 
 class Values(Protocol):
@@ -44,8 +56,11 @@ class Difference:
     outside: int = 0
     # Integers, booleans and text, which know no rounding.
     discrete: bool = False
-    # What it rests on: "values", or for an estimate "sketch", "sums", "norm" or "stats".
-    basis: str = "values"
+    basis: Basis = Basis.VALUES
+
+    @property
+    def is_estimate(self) -> bool:
+        return self.basis is not Basis.VALUES
 
     @property
     def error(self) -> float:
@@ -83,71 +98,76 @@ def _largest(values: np.ndarray) -> tuple[float, int]:
     return max((float(values[high]), high), (-float(values[low]), low))
 
 
-def _add_discrete(found: Difference, box: Box, a: np.ndarray, b: np.ndarray) -> None:
-    found.discrete = True
+def _add_discrete(difference: Difference, box: Box, a: np.ndarray, b: np.ndarray) -> None:
+    difference.discrete = True
     kinds = {a.dtype.kind, b.dtype.kind}
     if kinds <= set("biufc"):
         # Float64 would round integers above 2**53.
         mixed = len(kinds) > 1 and max(a.itemsize, b.itemsize) >= 8
         wide = np.clongdouble if "c" in kinds else np.longdouble
         unequal = a.astype(wide) != b.astype(wide) if mixed else a != b
-        found.norm = math.hypot(found.norm, norm(b[np.isfinite(b)] if "f" in kinds else b))
+        difference.norm = math.hypot(difference.norm, norm(b[np.isfinite(b)] if "f" in kinds else b))
         where = np.flatnonzero(unequal)
         gaps = np.nan_to_num(np.abs(a[where].astype(wide) - b[where].astype(wide)).astype(np.float64))
-        found.distance = math.hypot(found.distance, norm(gaps))
+        difference.distance = math.hypot(difference.distance, norm(gaps))
     else:
         alike = len(kinds) == 1 or kinds <= set("UT")
         unequal = a != b if alike else np.ones(a.shape, bool)
         where = np.flatnonzero(unequal & ~(np.isnat(a) & np.isnat(b)) if alike and kinds <= set("mM") else unequal)
         gaps = np.zeros(len(where))
     if len(where):
-        found.unequal += len(where)
-        found.note_worst(float(gaps.max()), box, where[gaps.argmax()], a, b)
+        difference.unequal += len(where)
+        difference.note_worst(float(gaps.max()), box, where[gaps.argmax()], a, b)
 
 
-def _without_nonfinite(found: Difference, box: Box, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _without_nonfinite(
+    difference: Difference, box: Box, a: np.ndarray, b: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     finite = np.isfinite(a) & np.isfinite(b)
     both_nan = (a != a) & (b != b)
     wrong = ~finite & ~both_nan & (a != b)
-    found.nans += int(np.count_nonzero(both_nan))
+    difference.nans += int(np.count_nonzero(both_nan))
     if count := int(np.count_nonzero(wrong)):
-        found.nonfinite += count
-        found.unequal += count
-        found.note_worst(math.inf, box, wrong.argmax(), a, b)
+        difference.nonfinite += count
+        difference.unequal += count
+        difference.note_worst(math.inf, box, wrong.argmax(), a, b)
     wide = np.result_type(a, b, np.float64)
     return np.where(finite, a, 0).astype(wide), np.where(finite, b, 0).astype(wide)
 
 
-def _add_floats(found: Difference, box: Box, a: np.ndarray, b: np.ndarray, bounds: Bounds | None) -> None:
+def _add_floats(difference: Difference, box: Box, a: np.ndarray, b: np.ndarray, bounds: Bounds | None) -> None:
     gap = a - b
     distance = norm(gap)
     if not math.isfinite(distance):
-        a, b = _without_nonfinite(found, box, a, b)
+        a, b = _without_nonfinite(difference, box, a, b)
         gap = a - b
         distance = norm(gap)
-    found.norm = math.hypot(found.norm, norm(b))
-    found.peak = max(found.peak, _largest(b)[0])
+    difference.norm = math.hypot(difference.norm, norm(b))
+    difference.peak = max(difference.peak, _largest(b)[0])
     if unequal := int(np.count_nonzero(a != b)):
-        found.unequal += unequal
-        found.distance = math.hypot(found.distance, distance)
+        difference.unequal += unequal
+        difference.distance = math.hypot(difference.distance, distance)
         size, at = _largest(gap)
-        found.note_worst(size, box, at, a, b)
+        difference.note_worst(size, box, at, a, b)
         if bounds:
-            found.outside += int(np.count_nonzero(np.abs(gap) > bounds[1] + bounds[0] * np.abs(b)))
+            difference.outside += int(np.count_nonzero(np.abs(gap) > bounds[1] + bounds[0] * np.abs(b)))
 
 
 def _joined(rest: Difference, masked: Difference) -> Difference:
     """A finite mask dwarfs the values between it, so each is judged by its own size and the worse one counts."""
     if rest.peak < 0.05 * masked.peak and rest.norm:
-        found = copy.copy(max(rest, masked, key=lambda part: part.error))
+        difference = copy.copy(max(rest, masked, key=lambda part: part.error))
     else:
-        found = copy.copy(max(rest, masked, key=lambda part: (part.largest, part.unequal)))
-        found.distance, found.norm = math.hypot(rest.distance, masked.distance), math.hypot(rest.norm, masked.norm)
-        found.peak = max(rest.peak, masked.peak)
-    found.size, found.nans = rest.size, rest.nans
+        difference = copy.copy(max(rest, masked, key=lambda part: (part.largest, part.unequal)))
+        difference.distance, difference.norm = (
+            math.hypot(rest.distance, masked.distance),
+            math.hypot(rest.norm, masked.norm),
+        )
+        difference.peak = max(rest.peak, masked.peak)
+    difference.size, difference.nans = rest.size, rest.nans
     for count in ("unequal", "nonfinite", "outside"):
-        setattr(found, count, getattr(rest, count) + getattr(masked, count))
-    return found
+        setattr(difference, count, getattr(rest, count) + getattr(masked, count))
+    return difference
 
 
 def measure(
@@ -158,7 +178,7 @@ def measure(
     advance: Advance | None = None,
 ) -> Difference:
     """Compare two tensors of one shape. `bounds` are rtol and atol. Stops once the distance passes `give_up`."""
-    found, masked = Difference(size=math.prod(baseline.shape)), Difference()
+    difference, masked = Difference(size=math.prod(baseline.shape)), Difference()
     with np.errstate(all="ignore"):
         for box in blocks(baseline.shape):
             a, b = source.read(box).ravel(), baseline.read(box).ravel()
@@ -167,11 +187,11 @@ def measure(
                     low = (a <= _MASKED) & (b <= _MASKED)
                     _add_floats(masked, box, np.where(low, a, 0), np.where(low, b, 0), bounds)
                     a, b = np.where(low, 0, a), np.where(low, 0, b)
-                _add_floats(found, box, a, b, bounds)
+                _add_floats(difference, box, a, b, bounds)
             else:
-                _add_discrete(found, box, a, b)
+                _add_discrete(difference, box, a, b)
             if advance:
                 advance(a.size)
-            if found.distance > give_up:
+            if difference.distance > give_up:
                 break
-    return _joined(found, masked) if masked.norm or masked.unequal else found
+    return _joined(difference, masked) if masked.norm or masked.unequal else difference

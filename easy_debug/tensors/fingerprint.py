@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import functools
-import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from easy_debug.base.errors import DamagedError
+from easy_debug.schema.layouts import Layout
+from easy_debug.schema.leaf import Leaf
 from easy_debug.tensors.dense import Dense, blocks
-from easy_debug.tensors.shards import Index, Layout, Positions, placed_parts
+from easy_debug.tensors.shards import Positions, Region, placed_parts
 
 WIDTH = 16
 ROW_SALT, COLUMN_SALT, WORD_SALT, LINE_SALT = (number << 60 for number in (1, 2, 3, 4))
@@ -40,19 +41,19 @@ def signs(positions: np.ndarray, salt: int) -> np.ndarray:
     return 1 - 2 * np.unpackbits(low, axis=1, bitorder="little").astype(np.int8)
 
 
-def rows_and_columns(index: Index, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+def rows_and_columns(region: Region, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """Return where a box lies in the whole, seen as a matrix whose columns are the last dim."""
     rows = np.zeros(1, np.int64)
-    for positions, size in zip(index[:-1], shape):
+    for positions, size in zip(region[:-1], shape):
         rows = (rows[:, None] * size + as_array(positions)).ravel()
-    return rows, as_array(index[-1]) if index else np.zeros(1, np.int64)
+    return rows, as_array(region[-1]) if region else np.zeros(1, np.int64)
 
 
-def sketch_part(dense: Dense, index: Index, shape: Sequence[int]) -> np.ndarray:
+def sketch_part(dense: Dense, region: Region, shape: Sequence[int]) -> np.ndarray:
     """Return one box's share of the 17 x 16 sketch. The last row does not depend on row positions."""
     total = np.zeros((WIDTH + 1, WIDTH))
     for box in blocks(dense.shape):
-        rows, columns = rows_and_columns(tuple(positions[cut] for positions, cut in zip(index, box)), shape)
+        rows, columns = rows_and_columns(tuple(positions[cut] for positions, cut in zip(region, box)), shape)
         values = dense.read(box)
         values = values.real + values.imag * 0.625 if values.dtype.kind == "c" else values
         matrix = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0).reshape(len(rows), len(columns))
@@ -65,14 +66,8 @@ def sketch_part(dense: Dense, index: Index, shape: Sequence[int]) -> np.ndarray:
 def sketch(dense: Dense, layout: Layout | None) -> np.ndarray:
     shape, parts = placed_parts(layout, dense.shape)
     total = np.zeros((WIDTH + 1, WIDTH))
-    for index, offset in parts:
-        lengths = [len(positions) for positions in index]
-        part = (
-            dense
-            if offset is None
-            else dense.like(dense.raw[offset : offset + math.prod(lengths)].reshape(lengths))
-        )
-        total += sketch_part(part, index, shape)
+    for part in parts:
+        total += sketch_part(dense.like(part.cut_from(dense.raw)), part.region, shape)
     return total
 
 
@@ -87,15 +82,15 @@ def encode_scaled(values: np.ndarray) -> str:
     return base64.b64encode(data + zlib.crc32(data).to_bytes(4, "little")).decode()
 
 
-def decode_sketch(leaf: dict[str, Any]) -> np.ndarray:
+def decode_sketch(leaf: Leaf) -> np.ndarray:
     try:
-        data = base64.b64decode(leaf["sketch"])
+        data = base64.b64decode(leaf.sketch or "")
     except ValueError:
         data = b""
     if len(data) != 4 * WIDTH * (WIDTH + 1) + 4 or zlib.crc32(data[:-4]) != int.from_bytes(data[-4:], "little"):
         raise DamagedError("a fingerprint in the index fails its CRC")
     values = np.frombuffer(data[:-4], "<f4").astype(np.float64).reshape(WIDTH + 1, WIDTH)
-    return values * (leaf["stats"].get("norm") or 1.0)
+    return values * (leaf.stats.norm or 1.0)
 
 
 @functools.lru_cache(maxsize=64)

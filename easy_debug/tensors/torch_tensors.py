@@ -7,9 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from easy_debug.adapters.registry import local_part
 from easy_debug.base.errors import EasyDebugError
-from easy_debug.base.selection import pack_numbers
 from easy_debug.base.text import tensor_type
+from easy_debug.device import accelerator
+from easy_debug.device.isolation import unobserved
+from easy_debug.schema.layouts import Layout
+from easy_debug.schema.leaf import Leaf
 from easy_debug.tensors import dtypes, sparse
 from easy_debug.tensors.dense import Dense
 
@@ -21,74 +25,8 @@ def is_tensor(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def is_dtensor(value: Any) -> bool:
-    return hasattr(value, "_local_tensor") and hasattr(value, "placements")
-
-
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-class unobserved:
-    """Hides our own torch calls from autograd, autocast, selective checkpointing and `watch_ops`."""
-
-    # By hand, without contextlib, as this runs for every tensor.
-    def __enter__(self) -> None:
-        native = sys.modules["torch"]._C
-        self._grad = native.is_grad_enabled()
-        self._guards = native._DisableTorchDispatch(), native._DisableAutocast(), native.DisableTorchFunction()
-        for guard in self._guards:
-            guard.__enter__()
-        native._set_grad_enabled(False)
-
-    def __exit__(self, *error: Any) -> None:
-        sys.modules["torch"]._C._set_grad_enabled(self._grad)
-        for guard in reversed(self._guards):
-            guard.__exit__(None, None, None)
-
-
-def placement_name(placement: Any) -> str:
-    """Return `R`, `P:sum`, `S:dim`, or `S:dim:split_factor` for a strided shard."""
-    if hasattr(placement, "dim"):
-        factor = int(getattr(placement, "split_factor", 1))
-        return f"S:{placement.dim}" if factor == 1 else f"S:{placement.dim}:{factor}"
-    return f"P:{placement.reduce_op}" if placement.is_partial() else "R"
-
-
-_meshes: dict[int, tuple[Any, dict[str, Any]]] = {}
-
-
-def mesh_facts(mesh: Any) -> dict[str, Any]:
-    if id(mesh) not in _meshes:
-        with unobserved():
-            ranks = mesh.mesh.flatten().tolist()
-        if len(_meshes) > 64:
-            _meshes.clear()
-        coordinate = mesh.get_coordinate()
-        facts = {
-            "mesh": list(mesh.shape),
-            "ranks": pack_numbers(ranks),
-            "coordinate": None if coordinate is None else list(coordinate),
-            "axes": list(mesh.mesh_dim_names or ()),
-        }
-        _meshes[id(mesh)] = (mesh, facts)
-    return _meshes[id(mesh)][1]
-
-
-def unwrap(tensor: Any) -> tuple[Any, dict[str, Any] | None]:
-    """Return the plain tensor that this rank holds, and its layout if it is a DTensor's shard."""
-    torch = sys.modules["torch"]
-    if type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter:
-        return tensor, None
-    layout = None
-    if type(tensor).__name__ == "AsyncCollectiveTensor":
-        tensor = tensor.trigger_wait()
-    if is_dtensor(tensor):
-        placements = [placement_name(placement) for placement in tensor.placements]
-        layout = {"kind": "dtensor", "shape": list(tensor.shape), "placements": placements}
-        layout |= mesh_facts(tensor.device_mesh)
-        tensor = unwrap(tensor._local_tensor)[0]
-    return tensor, layout
 
 
 class _Memory:
@@ -129,23 +67,42 @@ def is_ordinary(tensor: Any) -> bool:
     )
 
 
+def has_no_values(tensor: Any) -> bool:
+    return tensor.is_meta or type(tensor).__name__ == "FakeTensor"
+
+
+def has_arithmetic(tensor: Any) -> bool:
+    """Whether torch can take an ordinary tensor's norm and products: it is real, and not packed or empty."""
+    is_packed = tensor.element_size() == 1 and "float" in str(tensor.dtype) and "float8" not in str(tensor.dtype)
+    return tensor.numel() > 0 and not tensor.is_complex() and not is_packed
+
+
+def type_leaf(path: str, tensor: Any, layout: Layout | None) -> Leaf:
+    """Return a leaf with the tensor's type, without reading it."""
+    device = "cpu" if tensor.is_cpu else str(tensor.device)
+    return Leaf(path, dtype_name(tensor.dtype), tuple(tensor.shape), device=device, layout=layout)
+
+
 def _is_wrapper(tensor: Any) -> bool:
     torch = sys.modules["torch"]
     return type(tensor) is not torch.Tensor and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
+@unobserved
+def _plain_on_cpu(tensor: Any) -> Any:
+    return tensor.detach().resolve_conj().resolve_neg().cpu()
+
+
 def from_torch(tensor: Any) -> Any:
     """Return a `Dense`, or for an unusual tensor the small tree that it is compared as."""
-    tensor, layout = unwrap(tensor)
+    tensor, layout = local_part(tensor)
     if not is_ordinary(tensor):
         return _from_unusual(tensor)
     device = "cpu"
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         device = str(tensor.device)
-        if tensor.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing():
-            raise EasyDebugError("a value cannot be read during CUDA graph capture")
-        with unobserved():
-            tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
+        accelerator.refuse_during_capture(tensor)
+        tensor = _plain_on_cpu(tensor)
     dense = _view(tensor)
     dense.device, dense.layout = device, layout
     return dense
@@ -156,32 +113,35 @@ def _from_unusual(tensor: Any) -> Any:
     if tensor.is_nested:
         with torch.no_grad():
             return [from_torch(part) for part in tensor.detach().unbind()]
-    if tensor.is_meta or type(tensor).__name__ == "FakeTensor":
+    if has_no_values(tensor):
         return META_PREFIX + tensor_type(dtype_name(tensor.dtype), tensor.shape)
     if _is_wrapper(tensor):
         inner = {name: from_torch(part) for name, part in vars(tensor).items() if is_tensor(part)}
         if not inner:
             raise EasyDebugError(f"a {type(tensor).__name__} holds no tensor that can be read")
         return inner
-    with unobserved():
-        tensor = tensor.detach().cpu()
-        if tensor.is_quantized:
-            dense = _view(tensor.dequantize())
-            dense.note = f"dequantized from {dtype_name(tensor.dtype)}"
-            return dense
-        if tensor.is_mkldnn:
-            return _view(tensor.to_dense())
-        layout = dtype_name(tensor.layout)
-        if tensor.layout is torch.sparse_coo:
-            return sparse.from_coordinates(
-                _view(tensor._indices()).raw, _view(tensor._values()), tensor.shape, layout
-            )
-        by_row = layout.endswith("r")
-        pointers = tensor.crow_indices() if by_row else tensor.ccol_indices()
-        plain = tensor.col_indices() if by_row else tensor.row_indices()
-        return sparse.from_compressed(
-            _view(pointers).raw, _view(plain).raw, _view(tensor.values()), tensor.shape, layout
-        )
+    return _from_other_layout(tensor)
+
+
+@unobserved
+def _from_other_layout(tensor: Any) -> Any:
+    """Take a quantized, MKL-DNN or sparse tensor."""
+    tensor = tensor.detach().cpu()
+    if tensor.is_quantized:
+        dense = _view(tensor.dequantize())
+        dense.note = f"dequantized from {dtype_name(tensor.dtype)}"
+        return dense
+    if tensor.is_mkldnn:
+        return _view(tensor.to_dense())
+    layout = dtype_name(tensor.layout)
+    if tensor.layout is sys.modules["torch"].sparse_coo:
+        return sparse.from_coordinates(_view(tensor._indices()).raw, _view(tensor._values()), tensor.shape, layout)
+    by_row = layout.endswith("r")
+    pointers = tensor.crow_indices() if by_row else tensor.ccol_indices()
+    plain = tensor.col_indices() if by_row else tensor.row_indices()
+    return sparse.from_compressed(
+        _view(pointers).raw, _view(plain).raw, _view(tensor.values()), tensor.shape, layout
+    )
 
 
 def to_user(dense: Dense) -> Any:

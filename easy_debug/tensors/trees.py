@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from easy_debug.base.errors import EasyDebugError
-from easy_debug.tensors import torch_tensors as bridge
+from easy_debug.base.interruptions import pass_on_interruption
+from easy_debug.tensors import torch_tensors
 from easy_debug.tensors.dense import Dense
 
 MAX_DEPTH = 200
@@ -79,7 +80,8 @@ def _object_fields(value: Any) -> tuple[str, dict[Any, Any]]:
             maker, args = args[0], args[1:]
         stand_in = StandIn(_qualified(maker) if isinstance(maker, type) else _qualified(type(value)), tuple(args))
         stand_in.state, stand_in.items, stand_in.entries = state, list(items or ()), dict(entries or ())
-    except Exception:
+    except Exception as error:
+        pass_on_interruption(error)
         return _qualified(type(value)), {"repr": stable_repr(value)}
     return stand_in.class_name, stand_in.fields
 
@@ -103,6 +105,11 @@ def _as_leaf(value: Any) -> Any:
         if value.raw.dtype.names:
             return {name: Dense(value.raw[name], backing=value.backing) for name in value.raw.dtype.names}
         return value.raw.tolist() if value.raw.dtype.hasobject else value
+    return _as_scalar(value)
+
+
+def _as_scalar(value: Any) -> Any:
+    """Return the plain scalar that a value stands for, or else the value."""
     if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType)):
         return _qualified(value)
     if isinstance(value, (bytearray, memoryview)):
@@ -180,7 +187,7 @@ class _Normaliser:
         return result
 
     def _convert(self, value: Any, depth: int) -> Any:
-        if bridge.is_tensor(value):
+        if torch_tensors.is_tensor(value):
             return self.on_tensor(value)
         if type(value) not in (dict, list, tuple):
             value = _as_leaf(value)
@@ -196,7 +203,7 @@ class _Normaliser:
         return tree
 
 
-def normalise(value: Any, on_tensor: Callable[[Any], Any] = bridge.from_torch) -> Any:
+def normalise(value: Any, on_tensor: Callable[[Any], Any] = torch_tensors.from_torch) -> Any:
     """Return the tree of a value. An object becomes a dict of its fields; a cycle becomes a note."""
     return _Normaliser(on_tensor).walk(value, 0)
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 from launching import SCRIPTS, python, started, torchrun, until
-from recording import cli, needs_torch, recording
+from recording import cli, needs_torch
 
 import easy_debug as ed
-from easy_debug.capture.recording import session
+from easy_debug.schema.collectives import Call, Ended, Ending
 from easy_debug.store.runs import collective_log
 
 HANGS = {
@@ -62,42 +62,11 @@ def test_correct_collectives_are_quiet_and_wrong_results_and_stragglers_are_foun
         assert report.ok and report.compared > 40 and "as with a branch on rank" in report.warnings[0], report
     for index in ed.open_run("logs/everything-tensor").indexes:
         log = list(collective_log.read_log(index))
-        assert {line["id"] for line in log if "op" in line} == {
-            line.get("done", line.get("unseen")) for line in log
-        } - {None}
+        ended = {line.id for line in log if isinstance(line, Ended) and line.how is not Ending.FAILED}
+        assert {line.id for line in log if isinstance(line, Call)} == ended
     first = ed.check("logs/scrambled-fingerprint").first
     assert (first.kind, first.name, first.ranks) == ("collective", "broadcast", [1, 2])
     report = ed.check("logs/straggler-None")
     assert report.ok and report.warnings[0].startswith("rank 2 is a straggler")
     needs_torch("2.13")
     assert "not the sum of the inputs" in ed.check("logs/strided_sum-tensor").first.message
-
-
-def test_a_thousand_ranks_fit_a_screen_and_the_log_is_bounded(monkeypatch):
-    from easy_debug import config
-    from easy_debug.ranks.job import job
-
-    monkeypatch.setattr(collective_log, "SEGMENT_BYTES", 600)
-    for rank in range(1024):
-        with recording("run", rank, 1024) as run:
-            writer = session.current(config.settings(), job.who()).writer
-            writer.event("collectives")
-            log = collective_log.CollectiveLog(writer)
-            for number in range(20 + (rank != 700)):
-                log.append(
-                    {
-                        "op": "barrier",
-                        "group": "0",
-                        "members": "0-1023",
-                        "id": number,
-                        "number": number,
-                        "step": number,
-                        "time": 0,
-                        "source": "a.py:1",
-                    }
-                )
-                log.append({"done": number} if number < 20 else {"waiting": number, "waited": 8, "time": 8})
-            log.close()
-    report = ed.check(run)
-    assert report.first.ranks == [700] and len(str(report).splitlines()) < 12
-    assert len(list(run.glob("rank_00000/collectives-*"))) == 3

@@ -1,29 +1,31 @@
-"""All that one run can show. `check` asks every detector, and `compare --across-ranks` the first."""
+"""`check`, which asks every rule for one run, and `compare --across-ranks`, which asks some."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import math
 from collections.abc import Iterator
-from typing import Any
 
-from easy_debug.analysis.findings import charts
-from easy_debug.analysis.findings.finding import Finding, Outcome
-from easy_debug.analysis.matching.ranks import Replicas
-from easy_debug.analysis.measuring.executors import mapper
+from easy_debug.analysis.engine import registry
+from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
+from easy_debug.analysis.executors import Mapper, mapper
+from easy_debug.analysis.findings.charts import Charts, LastCalls, State
+from easy_debug.analysis.findings.finding import Kind
+from easy_debug.analysis.findings.outcome import Outcome
+from easy_debug.analysis.matching.collectives import RankLog
+from easy_debug.analysis.matching.ranks import RankMatcher
 from easy_debug.analysis.options import Options
-from easy_debug.analysis.rules import hang as hangs
-from easy_debug.analysis.rules.duplicate_batch import Sameness
-from easy_debug.analysis.rules.non_finite import Nonfinite
-from easy_debug.analysis.rules.recompute_mismatch import Recompute
-from easy_debug.analysis.rules.wrong_collective_result import Reductions
-from easy_debug.analysis.timeline import completeness as health
+from easy_debug.analysis.timeline import completeness
+from easy_debug.analysis.timeline.file_integrity import FileIntegrity
 from easy_debug.base.progress import progress
 from easy_debug.base.selection import Selection, name_numbers, name_ranks, selects
-from easy_debug.base.text import count
-from easy_debug.store.runs.run import Run, StepReader
+from easy_debug.base.text import count, some
+from easy_debug.store.runs import collective_log
+from easy_debug.store.runs.run import Run
+from easy_debug.store.runs.step_reader import StepReader
 from easy_debug.store.sources import is_remote
+
+_MOST_GROUPS_SHOWN, _LONGEST_STACK = 50, 6000
 
 
 @contextlib.contextmanager
@@ -38,90 +40,117 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
-def _nan_before_its_effects(found: list[tuple[tuple[Any, ...], Finding]]) -> None:
-    """Replicas that come apart in the step of a NaN's birth usually do so through it."""
-    origin = next((finding for _, finding in found if finding.kind == "nonfinite"), None)
-    for at, (order, finding) in enumerate(found if origin else ()):
-        if finding is origin:
-            earlier = [
-                o
-                for o, f in found
-                if f.step == origin.step and (f.phase in ("param", "buffer") or f.kind == "duplicate")
-            ]
-            dumps = [
-                o
-                for o, f in found
-                if f.step == origin.step
-                and f.phase == "dump"
-                and f.rel_error is not None
-                and f.rel_error < float("inf")
-            ]
-            before = (
-                dumps[:1] if origin.phase == "dump" else earlier if origin.phase not in ("param", "buffer") else []
+def _last_calls(logs: dict[int, RankLog]) -> list[LastCalls]:
+    """Return how the ranks ended, the smallest group of alike ones first."""
+    groups: dict[object, list[RankLog]] = {}
+    for log in logs.values():
+        calls = tuple((call.step, call.describe(), call.id in log.pending) for call in log.recent)
+        failure = log.index.failure
+        groups.setdefault((calls, failure and failure.exception, log.index.ended), []).append(log)
+    rows = []
+    for group in sorted(groups.values(), key=len)[:_MOST_GROUPS_SHOWN]:
+        first, failure = group[0], group[0].index.failure
+        stack = (failure and failure.traceback) or collective_log.read_stacks(first.index)
+        recent = [(call, call.id in first.pending) for call in first.recent]
+        exception = failure.exception if failure else None
+        rows.append(
+            LastCalls(
+                [log.index.rank for log in group], recent, exception, first.index.ended, stack[-_LONGEST_STACK:]
             )
-            found[at] = ((*max(before), 1) if before else (order[0], -2), finding)
-
-
-def examine(run: Run, options: Options, everything: bool) -> Outcome:
-    outcome = Outcome()
-    steps = [step for step in run.steps if selects(options.steps, step)]
-    chart = charts.Charts(steps, max(run.world_size, run.ranks[-1] + 1))
-    reader, files = (
-        StepReader(run, steps, options.ranks, options.attempt),
-        health.Files(run, every_byte=everything),
-    )
-    replicas = Replicas(run, options, outcome, chart)
-    detectors: list[Any] = [replicas, Sameness(outcome)]
-    if everything:
-        detectors += [Recompute(outcome), Nonfinite(run, outcome, options.attempt), Reductions(outcome)]
-    with mapper(options, is_remote(run.path)) as run_tasks, _without_collector():
-        with progress("checking", len(steps), " steps") as advance:
-            for step in steps:
-                for index, lines in reader.read(step):
-                    files.take(index, lines)
-                    for detector in detectors:
-                        detector.take(index, lines)
-                files.settle(outcome, run_tasks)
-                for detector in detectors:
-                    detector.end_step(step)
-                advance(1)
-        found = [item for detector in detectors for item in detector.finish()]
-    _nan_before_its_effects(found)
-    if everything:
-        stops = hangs.examine(run, options, outcome)
-        # A rank that left early lacks records, but the collective that it left behind is the news.
-        since = min((order[0] for order, _ in stops), default=math.inf)
-        found = [
-            ((math.inf, -1) if f.kind == "missing" and order[0] >= since else order, f) for order, f in found
-        ] + stops
-    for _, finding in sorted(found, key=lambda item: item[0]):
-        outcome.add(finding)
-        chart.mark(finding.step, finding.ranks, charts.WRONG)
-        if finding.kind not in ("replica", "collective"):
-            chart.name(finding.name, wrong=True)
-
-    outcome.notes += health.describe_choice(run)
-    health.report_index_damage(run, outcome)
-    for line in [*health.describe_attempts(run, reader.repeated), *options.unmatched()]:
-        outcome.warn(line)
-    absent = [rank for rank in run.absent_ranks if selects(options.ranks, rank)]
-    meant = [Selection.of(ranks) for ranks in replicas.meant_for or [None]]
-    expected = health.expected_ranks(run, options.ranks).intersection(absent)
-    if lost := sorted(rank for rank in expected if any(selects(its, rank) for its in meant)):
-        outcome.cannot_judge(
-            f"{name_ranks(lost)} of {run.world_size} {'is' if len(lost) == 1 else 'are'} absent. Merge in the folders of all hosts."
         )
-    elif absent:
-        outcome.warn(f"{name_ranks(absent)} of {run.world_size}: absent, as the run's own filter asked")
-    for line in health.unclean_ends(run, options.ranks):
-        (outcome.cannot_judge if everything else outcome.warn)(line)
-    if everything and not outcome.compared:
-        # One process has no replicas, but its values were verified and searched for NaNs.
-        outcome.compared = outcome.inspected
-    elif not outcome.compared and run.world_size == 1:
-        outcome.notes.append("this run has one rank only")
-    outcome.charts |= chart.data()
-    outcome.scope = f"on {count(len(replicas.ranks), 'rank')}" + (
-        f", {name_numbers('step', steps)}" if steps else ""
-    )
-    return outcome
+    return rows
+
+
+class _Examination:
+    def __init__(self, run: Run, options: Options, everything: bool):
+        self.run, self.options, self.everything = run, options, everything
+        self.steps = [step for step in run.steps if selects(options.steps, step)]
+        charts = Charts(self.steps, max(run.world_size, run.ranks[-1] + 1))
+        self.outcome = Outcome(has_many_ranks=run.world_size > 1, charts=charts)
+        self.check = Check(run, options, self.outcome)
+        self.reader = StepReader(run, self.steps, options.ranks, options.attempt)
+        self.files = FileIntegrity(run, every_byte=everything)
+        self.matcher = RankMatcher(self.check.ranks, options, self.check.witnesses)
+        self.rules = [
+            rule(self.check)
+            for rule in registry.all_rules().values()
+            if issubclass(rule, CheckRule) and (everything or rule.across_ranks)
+        ]
+        self.takers = [rule for rule in self.rules if type(rule).take is not CheckRule.take]
+
+    def step(self, number: int, run_tasks: Mapper) -> None:
+        step = Step(self.check, number)
+        for index, records in self.reader.read(number):
+            self.files.take(index, records)
+            step.order.take(index, records)
+            records = self.check.select(records)
+            self.matcher.take(index, records)
+            for rule in self.takers:
+                roles = rule.roles
+                rule.take(index, [record for record in records if record.role in roles])
+        self.files.settle(self.outcome, run_tasks)
+        step.matched = self.matcher.end_step(number)
+        self.outcome.charts.mark(number, step.order.ranks, State.EQUAL)
+        self.outcome.compared += len(step.matched.groups)
+        for spot, ranks, cause in step.matched.gaps:
+            self.outcome.cannot_judge(f"{spot.place} was not recorded on {name_ranks(ranks)}: {cause}")
+        for rule in self.rules:
+            rule.visit(step)
+
+    def _report_absent_ranks(self) -> None:
+        run, ranks = self.run, self.options.ranks
+        absent = [rank for rank in run.absent_ranks if selects(ranks, rank)]
+        meant_for = [Selection.of(text) for text in self.matcher.meant_for or [None]]
+        expected = completeness.expected_ranks(run, ranks).intersection(absent)
+        if lost := [rank for rank in expected if any(selects(chosen, rank) for chosen in meant_for)]:
+            verb = "is" if len(lost) == 1 else "are"
+            self.outcome.cannot_judge(
+                f"{name_ranks(lost)} of {run.world_size} {verb} absent. Merge in the folders of all hosts."
+            )
+        elif absent:
+            self.outcome.warn(f"{name_ranks(absent)} of {run.world_size}: absent, as the run's own filter asked")
+
+    def _report_collectives(self) -> None:
+        collectives, outcome = self.check.collectives, self.outcome
+        for message in collectives.damage:
+            outcome.cannot_judge(message)
+        outcome.compared += sum(len(meeting.calls) > 1 for meeting in collectives.meetings)
+        if any(finding.kind is Kind.COLLECTIVE for finding in outcome.findings):
+            outcome.charts.last_calls = _last_calls(collectives.logs)
+
+    def finish(self) -> Outcome:
+        run, options, outcome = self.run, self.options, self.outcome
+        if sharded := self.matcher.undeclared.sharded:
+            outcome.warn(
+                f"{some(sharded, 2)}: taken for shards, as they differ across ranks from the first step on; "
+                "watch(layouts=...) or --layout says otherwise"
+            )
+        registry.conclude(self.rules, self.check.ranking, outcome)
+        if self.everything:
+            self._report_collectives()
+        completeness.report_flaws(run, outcome, options.steps, options.ranks)
+        completeness.report_choices(run, outcome, self.reader.repeated)
+        for line in options.unmatched():
+            outcome.warn(line)
+        self._report_absent_ranks()
+        for line in completeness.unclean_ends(run, options.ranks):
+            (outcome.cannot_judge if self.everything else outcome.warn)(line)
+        if self.everything and not outcome.compared:
+            # One process has no replicas, but its values were verified and searched for NaNs.
+            outcome.compared = outcome.inspected
+        elif not outcome.compared and run.world_size == 1:
+            outcome.notes.append("this run has one rank only")
+        steps = f", {name_numbers('step', self.steps)}" if self.steps else ""
+        outcome.scope = f"on {count(len(self.check.ranks), 'rank')}{steps}"
+        return outcome
+
+
+def check_run(run: Run, options: Options, everything: bool) -> Outcome:
+    registry.refuse_unknown_codes(options)
+    examination = _Examination(run, options, everything)
+    with mapper(options, is_remote(run.path)) as run_tasks, _without_collector():
+        with progress("checking", len(examination.steps), " steps") as advance:
+            for step in examination.steps:
+                examination.step(step, run_tasks)
+                advance(1)
+        return examination.finish()

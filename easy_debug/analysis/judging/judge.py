@@ -4,75 +4,77 @@ from __future__ import annotations
 
 import math
 import re
-import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
-
+from easy_debug.analysis.findings.evidence import Test
+from easy_debug.analysis.judging import allowances
+from easy_debug.analysis.judging.neighbours import Neighbours, module_of
+from easy_debug.analysis.judging.precision import FLOAT32, dtype_noise, widened_from
+from easy_debug.analysis.judging.ruling import JUMP, PEAK, Measurement, Ruling
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.measuring.estimate import PRECISION
-from easy_debug.analysis.measuring.tasks import Result, Task, run_task
 from easy_debug.analysis.options import Options
-from easy_debug.analysis.resharding.assembly import Assembly, Whole
-from easy_debug.analysis.timeline.order import PASSES
+from easy_debug.schema.roles import PASS_ROLES, Role, StepPart
 from easy_debug.tensors import dtypes
-from easy_debug.tensors.dense import BLOCK, blocks, norm
-from easy_debug.tensors.difference import Difference
+from easy_debug.tensors.difference import Basis, Difference
 from easy_debug.tensors.fingerprint import WIDTH
 
-# Correct outputs were measured to jump by up to 2x over all errors before them, and faulty ones by 4.4x or more.
-JUMP = 3.0
 # The loss and the backward pass subtract nearly equal numbers, which magnifies the forward error.
-GRADIENT_JUMP = 8.0
-# The largest error of a single element may be this many tolerances of the largest element.
-PEAK = 8.0
+_GRADIENT_JUMP = 8.0
 # Past this incoming error, a fault would pass as its consequence.
-DRIFT, DRIFT_IN_FLOORS = 0.1, 1000
+_DRIFT, _DRIFT_IN_FLOORS, _LEAST_DRIFT = 0.1, 1000, 1e-6
 # What Adam may do to a bias whose gradient is all rounding: to the bias, and unseen by its norm to the outputs.
 _UNKNOWN_UPDATE, _UNSEEN_UPDATE = 0.02, 3e-4
 # An error like that of a forgotten factor of 2 is never called close, whatever came in.
 _HALVED = 0.45
-_FLOAT32 = dtypes.noise("float32")
+# An optimizer's settings are Python floats, which a schedule may compute in another order.
+_SETTINGS_TOLERANCE = 1e-6
+# A sketch has 256 samples of a matrix's error, but 16 of a vector's. The other estimates are rougher still.
+_SKETCH_OF_MATRIX, _SKETCH_OF_VECTOR, _ROUGH_ESTIMATE = 1.1, 1.5, 3.0
+# Fewer elements say little about their own noise, and still fewer may be passing through zero together.
+_ENOUGH_FOR_NOISE, _ENOUGH_FOR_SCALE = 32, 8
 _GRADIENT = re.compile("grad", re.IGNORECASE)
 _WEIGHT = re.compile(r"(weight|bias)(_\w+)?$")
+_KINKED = re.compile("ReLU|MaxPool")
 
 
-@dataclass(slots=True)
-class Ruling:
-    wrong: bool = False
-    # The relative error as it was judged, and the most that would have passed.
-    error: float = 0.0
-    limit: float = 0.0
-    # The rule that was broken: "exact", "bounds", "nonfinite", "error" or "element".
-    rule: str = "error"
-    drifted: bool = False
-    # Whether it was judged against its update, and not against its own size.
-    by_update: bool = False
+@dataclass
+class _StepErrors:
+    """The largest relative errors that have passed so far in one step."""
+
+    weights: float = 0.0
+    forward: float = 0.0
+    backward: float = 0.0
+    gradients: float = 0.0
+    # Of one element, against the largest of its tensor.
+    peak: float = 0.0
+    of_module: dict[str, float] = field(default_factory=dict)
 
 
-def _is_bfloat16(value: float) -> bool:
-    """Whether it has at most 8 significant bits, and more than a round number such as 1/64."""
-    fraction = math.frexp(value)[0]
-    return (fraction * 256).is_integer() and not (fraction * 4).is_integer()
+def _is_gradient(pair: Pair) -> bool:
+    return pair.role is Role.GRAD or (pair.role.traits.freeform and bool(_GRADIENT.search(pair.path)))
 
 
-def _dtype_noise(whole: Assembly, found: Difference, in_a_run: bool) -> float:
-    dtype = whole.entry["dtype"]
-    if dtype not in ("float", "complex"):
-        return dtypes.noise(dtype)
-    # A Python float is usually a float32 that went through item().
-    values = [float(leaf.entry["value"]) for leaf in whole.leaves() if "value" in leaf.entry and dtype == "float"]
-    if in_a_run and values and all(map(_is_bfloat16, values)) and not all((16 * x).is_integer() for x in values):
-        return dtypes.noise("bfloat16")
-    with np.errstate(all="ignore"):
-        narrow = all(isinstance(x, float) and float(np.float32(x)) == x for x in found.pair or ())
-    return _FLOAT32 if in_a_run or narrow else 1e-7
+def _has_kink(pair: Pair) -> bool:
+    if pair.stored is None or pair.role.traits.part is not StepPart.FORWARD:
+        return False
+    is_clipped = any(leaf.stats.min == 0 and dtypes.noise(leaf.dtype) for leaf in pair.stored.leaves)
+    return is_clipped or bool(_KINKED.search(pair.stored.record.owner_type))
 
 
-def _module(pair: Pair) -> tuple[str, str]:
-    return pair.phase, pair.path.rpartition(".")[0]
+def _estimate_margin(measured: Measurement) -> float:
+    difference = measured.difference
+    if difference.basis is not Basis.SKETCH:
+        return _ROUGH_ESTIMATE if difference.is_estimate else 1.0
+    columns = (measured.fit[1].shape or (1,))[-1] or 1
+    return _SKETCH_OF_MATRIX if min(difference.size // columns, columns) >= WIDTH else _SKETCH_OF_VECTOR
+
+
+def _relative(distance: float, scale: float) -> float:
+    if not distance:
+        return 0.0
+    return distance / scale if scale else math.inf
 
 
 class Judge:
@@ -80,290 +82,224 @@ class Judge:
 
     def __init__(self, options: Options):
         self.options = options
-        self.drifted_at: int | None = None
         self.drifted = False
+        self.drifted_at: int | None = None
         # Whether the two sides compute in different ways, so that anything may hold rounding.
         self.unlike = False
+        self._has_rounded = self._has_kinks = False
+        self._is_adaptive = True
+        # The noise of the coarsest arithmetic seen: anywhere, and in dumps that may have fed gradients.
         self._coarsest = self._behind_gradients = 0.0
-        self._inexact = False
-        # The largest errors so far: in this step's passes, and in all dumps.
-        self._forward = self._backward = self._gradients = self._peak = self._weights = self._dumps = 0.0
-        self._earlier_forward = 0.0
-        self._kinks = False
-        self._optimizer = ""
+        self._step = _StepErrors()
+        self._neighbours = Neighbours()
+        # The largest errors of all steps: in forward passes before this step, in dumps, and of each gradient.
+        self._earlier_forward = self._dumps = 0.0
         self._gradient_errors: dict[str, float] = {}
-        self._module_errors: dict[str, float] = {}
-        self._previous: dict[Any, tuple[Difference, tuple[Assembly, Assembly]]] = {}
-        self._siblings: dict[tuple[str, str], tuple[int, float]] = {}
-        self._typical: dict[str, float] = {}
+        self._previous: dict[Hashable, Measurement] = {}
 
     def start_step(self, pairs: Sequence[Pair]) -> None:
-        self._earlier_forward = max(self._earlier_forward, self._forward)
-        self._forward = self._backward = self._gradients = self._peak = self._weights = 0.0
-        self._siblings, self._module_errors = {}, {}
-        sizes: dict[str, list[float]] = {}
-        for pair in pairs:
-            found = [result.difference for result in pair.results if result.difference]
-            if pair.phase in ("param", "grad", "dump", "") and (size := sum(d.size for d in found)):
-                rms = math.hypot(*(d.norm for d in found)) / math.sqrt(size)
-                if len(pair.tasks[0].fits[0][1].shape) > 1:
-                    self._siblings[_module(pair)] = max(self._siblings.get(_module(pair), (0, 0.0)), (size, rms))
-                    sizes.setdefault(pair.phase, []).append(rms)
-            if pair.record and pair.phase in ("input", "output"):
-                has_zeros = any(
-                    e.get("stats", {}).get("min") == 0 and dtypes.noise(e["dtype"]) for e in pair.record.leaves
-                )
-                self._kinks |= has_zeros or bool(re.search("ReLU|MaxPool", pair.record.line.get("type", "")))
-        self._typical = {phase: statistics.median(values) for phase, values in sizes.items()}
+        self._earlier_forward = max(self._earlier_forward, self._step.forward)
+        self._step, self._neighbours = _StepErrors(), Neighbours(pairs)
+        self._has_kinks = self._has_kinks or any(map(_has_kink, pairs))
 
-    def rule(self, pair: Pair, task: Task, result: Result, noise: float | None = None) -> Ruling:
-        """`noise` is the relative error of a third, correct run."""
-        found, (source, baseline) = result.difference, task.fits[result.fit]
-        assert found is not None
-        own = max(_dtype_noise(side, found, pair.step is not None) for side in (source, baseline))
-        if pair.phase == "optimizer" and pair.record:
-            self._optimizer = pair.record.line.get("type", "")
-        slot = (pair.key, pair.leaf, tuple(source.ranks[:1]))
-        previous = self._previous.get(slot)
-        if pair.phase in ("param", "buffer", "dump"):
-            self._previous[slot] = (found, (source, baseline))
-        # Equal activations still say what the gradients were computed in. An equal dump may be unrelated.
-        if pair.phase in PASSES:
-            self._coarsest = max(self._coarsest, own, pair.arithmetic)
-        elif pair.phase == "dump" and self.unlike:
-            self._behind_gradients = max(self._behind_gradients, own, pair.arithmetic)
-        if not found.unequal:
-            if pair.phase == "grad":
-                self._gradient_errors.setdefault(pair.path, 0.0)
-            return Ruling(limit=JUMP * max(own, self._coarsest))
-        if fixed := self._by_flags(pair, found):
+    def rule(self, pair: Pair, measured: Measurement, measured_noise: float | None = None) -> Ruling:
+        """`measured_noise` is the relative error of a third, correct run."""
+        difference = measured.difference
+        noise = max(dtype_noise(side, difference, pair.step is not None) for side in measured.fit)
+        previous = self._observe(pair, measured, noise)
+        if not difference.unequal:
+            return Ruling(limit=JUMP * max(noise, self._coarsest))
+        if fixed := self._by_flags(pair, difference):
             return fixed
-        if pair.phase not in ("param", "buffer"):
-            own = max(own, pair.arithmetic)
-        own = max(own, PRECISION * (found.basis != "values"))
-        ruling = self._by_context(pair, (source, baseline), result, own, previous)
-        if (
-            ruling.wrong
-            and pair.phase in ("dump", "")
-            and (hidden := _widened_from((source, baseline), result)) > own
-        ):
-            own = hidden
-            ruling = self._by_context(pair, (source, baseline), result, own, previous)
-        if noise and found.norm:
-            measured = max(JUMP * noise, min(own, _FLOAT32))
-            # A few elements say little about their own noise.
-            if found.size >= 32 or ruling.wrong:
-                ruling = Ruling(found.error > measured, found.error, measured)
+        if pair.role not in (Role.PARAM, Role.BUFFER):
+            noise = max(noise, pair.arithmetic)
+        if difference.is_estimate:
+            noise = max(noise, PRECISION)
+        ruling = self._by_context(pair, measured, noise, previous)
+        if ruling.wrong and pair.role.traits.freeform and (hidden := widened_from(measured)) > noise:
+            noise = hidden
+            ruling = self._by_context(pair, measured, noise, previous)
+        if measured_noise and difference.norm and (difference.size >= _ENOUGH_FOR_NOISE or ruling.wrong):
+            limit = max(JUMP * measured_noise, min(noise, FLOAT32))
+            ruling = Ruling(difference.error > limit, difference.error, limit)
         if not ruling.wrong:
-            self._take_in(pair, found, ruling, own)
+            self._take_in(pair, difference, ruling, noise)
         return ruling
 
-    def _by_flags(self, pair: Pair, found: Difference) -> Ruling | None:
-        if found.nonfinite:
-            return Ruling(True, found.error, rule="nonfinite")
-        if found.discrete:
-            return Ruling(found.basis == "values" or found.outside > 0, found.error, rule="exact")
+    def _observe(self, pair: Pair, measured: Measurement, noise: float) -> Measurement | None:
+        """Learn what any pair tells, equal or not. Return its measurement of the step before."""
+        role = pair.role
+        if role is Role.OPTIMIZER and pair.stored:
+            self._is_adaptive = pair.stored.record.owner_type != "SGD"
+        if role is Role.GRAD and not measured.difference.unequal:
+            self._gradient_errors.setdefault(pair.path, 0.0)
+        # Equal activations still say what the gradients were computed in. An equal dump may be unrelated.
+        if role in PASS_ROLES:
+            self._coarsest = max(self._coarsest, noise, pair.arithmetic)
+        elif role is Role.DUMP and self.unlike:
+            self._behind_gradients = max(self._behind_gradients, noise, pair.arithmetic)
+        if role not in (Role.PARAM, Role.BUFFER, Role.DUMP):
+            return None
+        key = (pair.site, pair.leaf, tuple(measured.fit[0].ranks[:1]))
+        previous, self._previous[key] = self._previous.get(key), measured
+        return previous
+
+    def _by_flags(self, pair: Pair, difference: Difference) -> Ruling | None:
+        error, is_known = difference.error, not difference.is_estimate
+        if difference.nonfinite:
+            return Ruling(True, error, test=Test.NONFINITE)
+        if difference.discrete:
+            return Ruling(is_known or difference.outside > 0, error, test=Test.EXACT)
         if self.options.exact:
-            return Ruling(found.basis == "values" or found.distance > 0, found.error, rule="exact")
-        if (limit := self.options.tolerance(pair.key.name, pair.leaf)) is not None:
-            return Ruling(found.error > limit, found.error, limit)
+            return Ruling(is_known or difference.distance > 0, error, test=Test.EXACT)
+        if (limit := self.options.tolerance(pair.site.name, pair.leaf)) is not None:
+            return Ruling(error > limit, error, limit)
         if self.options.bounds:
-            return Ruling(found.outside > 0, found.error, rule="bounds")
-        return Ruling(found.error > 1e-6, found.error, 1e-6) if pair.phase == "optimizer" else None
+            return Ruling(difference.outside > 0, error, test=Test.BOUNDS)
+        if pair.role is Role.OPTIMIZER:
+            return Ruling(error > _SETTINGS_TOLERANCE, error, _SETTINGS_TOLERANCE)
+        return None
 
-    def _is_gradient(self, pair: Pair) -> bool:
-        return pair.phase == "grad" or (pair.phase in ("dump", "") and bool(_GRADIENT.search(pair.path)))
+    def _incoming(self, pair: Pair) -> float:
+        incoming = max(self._step.forward, self._step.weights)
+        return max(incoming, self._dumps, self._step.backward) if pair.role.traits.freeform else incoming
 
-    def _neighbours(self, pair: Pair, found: Difference, dims: int) -> float:
+    def _limit(
+        self, pair: Pair, difference: Difference, noise: float, floor: float, previous: Measurement | None
+    ) -> float:
+        role, step, incoming = pair.role, self._step, self._incoming(pair)
+        if role is Role.BUFFER and previous:
+            return JUMP * max(floor, self._earlier_forward, min(previous.difference.error, _DRIFT))
+        if role in (Role.PARAM, Role.BUFFER):
+            return JUMP * noise
+        if role.traits.gradient:
+            limit = max(_GRADIENT_JUMP * max(floor, incoming), JUMP * max(step.backward, step.gradients))
+            # Tipped elements cannot be counted in an estimate, nor seen if no output's gradient was recorded.
+            if self._has_kinks and (difference.is_estimate or not step.backward):
+                limit += math.sqrt(10 * min(incoming, FLOAT32))
+            return limit
+        if not role.traits.freeform:
+            return JUMP * max(floor, incoming, step.of_module.get(pair.site.name, 0.0))
+        if _is_gradient(pair):
+            return max(_GRADIENT_JUMP * max(floor, incoming), JUMP * step.gradients)
+        if role is Role.DUMP and not previous and self.unlike and pair.path.endswith("bias"):
+            # Adam may already have moved it by a gradient that is all rounding, and the update is not known.
+            return max(JUMP * max(floor, incoming), _UNKNOWN_UPDATE)
+        return JUMP * max(floor, incoming)
+
+    def _norm_by_neighbours(self, pair: Pair, difference: Difference, dims: int) -> float:
         """Return the norm that the leaf would have at the scale of those around it."""
-        sibling = self._siblings.get(_module(pair), (0, 0.0))[1] if dims < 2 else 0.0
-        typical = self._typical.get(pair.phase, 0.0)
-        if pair.phase == "param":
-            return max(sibling, 0.5 * typical) * math.sqrt(found.size)
-        if pair.phase == "grad":
-            return max(sibling, 0.1 * typical) * math.sqrt(found.size)
+        rms = self._neighbours.sibling(pair).rms if dims < 2 else 0.0
+        if pair.role is Role.PARAM:
+            rms = max(rms, 0.5 * self._neighbours.typical_rms(pair.role))
+        elif pair.role is Role.GRAD:
+            rms = max(rms, 0.1 * self._neighbours.typical_rms(pair.role))
         # Here nothing but its name says that a leaf is a bias whose gradient is all rounding.
-        is_noise = "bias" in pair.path and found.rms < 0.05 * sibling and (self._inexact or self.unlike)
-        return sibling * math.sqrt(found.size) if is_noise else 0.0
+        elif not ("bias" in pair.path and difference.rms < 0.05 * rms and (self._has_rounded or self.unlike)):
+            return 0.0
+        return rms * math.sqrt(difference.size)
 
-    def _by_context(
-        self, pair: Pair, fit: tuple[Assembly, Assembly], result: Result, own: float, previous: Any
-    ) -> Ruling:
-        found, phase = result.difference, pair.phase
-        assert found is not None
-        floor = max(own, self._coarsest, self._behind_gradients * self._is_gradient(pair))
-        scale, incoming = found.norm, max(self._forward, self._weights)
-        if phase in ("param", "buffer"):
-            limit = JUMP * own
-            if phase == "buffer" and previous:
-                limit = JUMP * max(floor, self._earlier_forward, min(previous[0].error, DRIFT))
-        elif phase in ("grad_output", "grad"):
-            limit = max(GRADIENT_JUMP * max(floor, incoming), JUMP * max(self._backward, self._gradients))
-            if self._kinks and incoming and (found.basis != "values" or not self._backward):
-                limit += math.sqrt(10 * min(incoming, _FLOAT32))
-        elif phase in ("dump", ""):
-            incoming = max(incoming, self._dumps, self._backward)
-            limit = JUMP * max(floor, incoming)
-            if self._is_gradient(pair):
-                limit = max(GRADIENT_JUMP * max(floor, incoming), JUMP * self._gradients)
-            elif phase == "dump" and not previous and self.unlike and pair.path.endswith("bias"):
-                # Adam may already have moved it by a gradient that is all rounding, and the update is not known.
-                limit = max(limit, _UNKNOWN_UPDATE)
-            if previous and found.size < 8:  # It may be passing through zero.
-                scale = max(scale, previous[0].norm)
-        else:
-            limit = JUMP * max(floor, incoming, self._module_errors.get(pair.key.name, 0.0))
-        if phase in ("grad", "dump", ""):
-            scale = max(scale, self._neighbours(pair, found, len(fit[1].shape)))
-        if found.basis != "values":
-            # A sketch has 256 samples of a matrix's error, but 16 of a vector's, as the column sums have.
-            is_matrix = min(found.size // (columns := max(fit[1].shape[-1:] or (1,)) or 1), columns) >= WIDTH
-            limit *= (1.1 if is_matrix else 1.5) if found.basis == "sketch" else 3.0
-        error = found.distance / scale if scale else math.inf if found.distance else 0.0
+    def _scale(self, pair: Pair, measured: Measurement, previous: Measurement | None) -> float:
+        """Return the norm that the error is relative to."""
+        difference, is_freeform = measured.difference, pair.role.traits.freeform
+        scale = difference.norm
+        if is_freeform and previous and difference.size < _ENOUGH_FOR_SCALE:
+            scale = max(scale, previous.difference.norm)
+        if is_freeform or pair.role is Role.GRAD:
+            scale = max(scale, self._norm_by_neighbours(pair, difference, measured.dims))
+        return scale
+
+    def _by_context(self, pair: Pair, measured: Measurement, noise: float, previous: Measurement | None) -> Ruling:
+        difference, role = measured.difference, pair.role
+        floor = max(noise, self._coarsest, self._behind_gradients if _is_gradient(pair) else 0.0)
+        limit = self._limit(pair, difference, noise, floor, previous) * _estimate_margin(measured)
+        scale = self._scale(pair, measured, previous)
+        error = _relative(difference.distance, scale)
         ruling = Ruling(error > limit, error, limit)
-        hides_a_fault = _HALVED < error <= limit and phase != "param"
-        if not ruling.wrong and self._element_stands_out(pair, found, limit, scale):
-            ruling.wrong, ruling.rule = True, "element"
-        if ruling.wrong and previous and (phase == "param" or (phase == "dump" and _WEIGHT.search(pair.path))):
-            self._allow_for_update(pair, found, ruling, fit, previous, own)
-        if ruling.wrong and phase == "grad_output" and incoming and found.basis == "values":
-            ruling.wrong = not _only_kinks(fit, result, limit, incoming)
-        if ruling.wrong and incoming and self._is_gradient(pair) and len(fit[1].shape) == 1:
-            ruling.wrong = not _only_outlying_channels(fit, result, limit)
-        adrift = incoming > max(min(DRIFT, DRIFT_IN_FLOORS * floor), 1e-6)
-        if hides_a_fault or (adrift and phase not in ("param", "buffer")):
-            self.drifted_at = self.drifted_at if self.drifted else pair.step
-            self.drifted = True
+        if not ruling.wrong and self._element_stands_out(pair, difference, limit, scale):
+            ruling.wrong, ruling.test = True, Test.ELEMENT
+        if ruling.wrong:
+            self._make_allowances(ruling, pair, measured, noise, previous)
+        hides_a_fault = _HALVED < error <= limit and role is not Role.PARAM
+        is_adrift = self._incoming(pair) > max(min(_DRIFT, _DRIFT_IN_FLOORS * floor), _LEAST_DRIFT)
+        if not self.drifted and (hides_a_fault or (is_adrift and role not in (Role.PARAM, Role.BUFFER))):
+            self.drifted, self.drifted_at = True, pair.step
         if self.drifted:
             ruling.wrong, ruling.drifted = False, True
         return ruling
 
-    def _element_stands_out(self, pair: Pair, found: Difference, limit: float, scale: float) -> bool:
+    def _element_stands_out(self, pair: Pair, difference: Difference, limit: float, scale: float) -> bool:
         """One wrong element in a large tensor hardly moves its L2 error."""
-        if found.pair is None or pair.phase in ("grad", "grad_output") or self._is_gradient(pair):
+        if difference.pair is None or pair.role.traits.gradient or _is_gradient(pair):
             return False
-        rms = scale / math.sqrt(found.size)
-        if found.largest > max(PEAK * limit, JUMP * self._peak) * max(found.peak, rms):
+        rms = scale / math.sqrt(difference.size)
+        if difference.largest > max(PEAK * limit, JUMP * self._step.peak) * max(difference.peak, rms):
             return True
         # Rounding touches most elements. Where it has not, each can be judged by its own size.
-        return 100 * found.unequal <= found.size and found.largest > 2 * limit * max(abs(found.pair[1]), rms)
+        is_rare = 100 * difference.unequal <= difference.size
+        return is_rare and difference.largest > 2 * limit * max(abs(difference.pair[1]), rms)
 
-    def _allow_for_update(
-        self,
-        pair: Pair,
-        found: Difference,
-        ruling: Ruling,
-        now: tuple[Assembly, Assembly],
-        previous: Any,
-        own: float,
+    def _make_allowances(
+        self, ruling: Ruling, pair: Pair, measured: Measurement, noise: float, previous: Measurement | None
     ) -> None:
-        """A parameter may differ by what it differed before, and by what rounding did to its update."""
-        before, then = previous
-        recorded = self._gradient_errors.get(pair.path) if pair.phase == "param" else None
-        gradient = (
-            JUMP * max(self._coarsest, self._behind_gradients, own, self._dumps)
-            if recorded is None
-            else max(recorded, own)
-        )
-        if not (self._inexact or self.unlike) or [side.shape for side in then] != [side.shape for side in now]:
+        incoming, limit = self._incoming(pair), ruling.limit
+        is_weight = pair.role is Role.PARAM or (pair.role is Role.DUMP and _WEIGHT.search(pair.path))
+        if is_weight and previous and (self._has_rounded or self.unlike):
+            recorded = self._gradient_errors.get(pair.path) if pair.role is Role.PARAM else None
+            assumed = JUMP * max(self._coarsest, self._behind_gradients, noise, self._dumps)
+            gradient_error = assumed if recorded is None else max(recorded, noise)
+            allowances.allow_for_update(
+                ruling, measured, previous, noise, gradient_error, recorded is not None, self._is_adaptive
+            )
+        if not (ruling.wrong and incoming):
             return
-        # A gradient that is all rounding moves the two sides by different amounts.
-        is_noise = gradient > 0.5 or (recorded is None and len(now[1].shape) < 2)
-        updates = [run_task(Task([sides])).difference for sides in zip(now, then)]
-        if updates[0] is None or updates[1] is None:
-            return
-        update = max(updates[0], updates[1], key=lambda its: its.distance) if is_noise else updates[1]
-        # Adam takes a full step in the direction of a gradient's sign, however small the gradient.
-        adaptive = self._optimizer != "SGD"
-        share = min(JUMP * (math.sqrt(gradient) if adaptive else gradient), 2.0)
-        share = max(share, 1.2) if adaptive and len(now[1].shape) < 2 else share
-        longest = update.largest if update.basis == "values" else update.distance / math.sqrt(update.size)
-        allowed = 1.2 * before.distance + share * update.distance + own * found.norm + 4 * longest * adaptive
-        allowed *= 1.0 if found.basis == "values" else 1.3
-        step = 2 * before.largest + (2.5 if adaptive else share) * longest + PEAK * JUMP * own * found.peak
-        ruling.limit = max(ruling.limit, allowed / found.norm if found.norm else 0.0)
-        ruling.by_update = True
-        ruling.wrong = found.distance > allowed or found.largest > step
-        ruling.rule = "element" if ruling.error <= ruling.limit else "error"
+        if pair.role is Role.GRAD_OUTPUT and not measured.difference.is_estimate:
+            ruling.wrong = not allowances.only_kinks(measured, limit, incoming)
+        elif _is_gradient(pair) and measured.dims == 1:
+            ruling.wrong = not allowances.only_outlying_channels(measured, limit)
 
-    def _take_in(self, pair: Pair, found: Difference, ruling: Ruling, own: float) -> None:
-        phase, error = pair.phase, ruling.error if math.isfinite(ruling.error) else 0.0
-        self._inexact = True
-        self._coarsest = max(self._coarsest, own)
-        if found.basis in ("sums", "norm", "stats"):  # These fall short of the true error.
-            error = max(error, min(own, 0.01))
-        if phase == "param":
-            dims = len(pair.tasks[0].fits[0][1].shape)
-            # A bias's error weighs as much as that of one column of its weight, if the inputs are of size 1.
-            size, rms = self._siblings.get(_module(pair), (0, 0.0)) if dims < 2 else (0, 0.0)
-            scale = max(found.norm, self._neighbours(pair, found, dims), 0.3 * rms * math.sqrt(size))
-            self._weights = max(self._weights, found.distance / (scale or 1))
-            if found.basis in ("sums", "norm") and pair.path in self._gradient_errors:
-                self._weights = max(self._weights, _UNSEEN_UPDATE)
-            if dims > 1:
-                module = _module(pair)[1]
-                self._module_errors[module] = max(self._module_errors.get(module, 0.0), error)
-        elif phase == "grad_output":
-            self._backward = max(self._backward, error)
-        elif self._is_gradient(pair):
-            if len(pair.tasks[0].fits[0][1].shape) > 1:
-                self._gradients = max(self._gradients, error)
-            worst = max(self._gradient_errors.get(pair.path, 0.0), min(found.error, 1.0))
-            self._gradient_errors[pair.path] = worst
-        elif phase in ("dump", ""):
-            if _WEIGHT.search(pair.path) and (sibling := self._siblings.get(_module(pair))):
-                error = min(error, found.distance / (sibling[1] * math.sqrt(found.size) or 1))
+    def _take_in(self, pair: Pair, difference: Difference, ruling: Ruling, noise: float) -> None:
+        """Let an error that has passed loosen what follows."""
+        role, step = pair.role, self._step
+        error = ruling.error if math.isfinite(ruling.error) else 0.0
+        self._has_rounded = True
+        self._coarsest = max(self._coarsest, noise)
+        if difference.basis in (Basis.SUMS, Basis.NORM, Basis.STATS):  # These fall short of the true error.
+            error = max(error, min(noise, 0.01))
+        if role is Role.PARAM:
+            self._take_in_weight(pair, difference, error)
+            return
+        if _is_gradient(pair):
+            self._take_in_gradient(pair, difference, error)
+            return
+        if role is Role.GRAD_OUTPUT:
+            step.backward = max(step.backward, error)
+        elif role.traits.freeform:
+            sibling = self._neighbours.sibling(pair)
+            if sibling.size and _WEIGHT.search(pair.path):
+                error = min(error, difference.distance / (sibling.rms * math.sqrt(difference.size) or 1))
             self._dumps = max(self._dumps, error)
-        elif phase != "buffer":
-            self._forward = max(self._forward, error)
-        if found.peak and phase != "param" and not self._is_gradient(pair):
-            self._peak = max(self._peak, min(found.largest / found.peak, PEAK * error))
+        elif role is not Role.BUFFER:
+            step.forward = max(step.forward, error)
+        if difference.peak:
+            step.peak = max(step.peak, min(difference.largest / difference.peak, PEAK * error))
 
+    def _take_in_weight(self, pair: Pair, difference: Difference, error: float) -> None:
+        step = self._step
+        scale = max(difference.norm, self._norm_by_neighbours(pair, difference, pair.dims))
+        if pair.dims > 1:
+            step.of_module[module_of(pair)] = max(step.of_module.get(module_of(pair), 0.0), error)
+        else:
+            # A bias's error weighs as much as that of one column of its weight, if the inputs are of size 1.
+            sibling = self._neighbours.sibling(pair)
+            scale = max(scale, 0.3 * sibling.rms * math.sqrt(sibling.size))
+        step.weights = max(step.weights, difference.distance / (scale or 1))
+        if difference.basis in (Basis.SUMS, Basis.NORM) and pair.path in self._gradient_errors:
+            step.weights = max(step.weights, _UNSEEN_UPDATE)
 
-def _only_kinks(fit: tuple[Assembly, Assembly], result: Result, limit: float, incoming: float) -> bool:
-    """Whether the error lies in the few elements where rounding tipped a ReLU or a max the other way."""
-    found = result.difference
-    assert found is not None
-    source, baseline = (Whole(side, variant) for side, variant in zip(fit, result.variants))
-    tipped, rest = 0, 0.0
-    for box in blocks(baseline.shape):
-        a, b = source.read(box).ravel(), baseline.read(box).ravel()
-        gap = np.nan_to_num(a - b)
-        # The gradient is switched off on one side, or passes a leaky slope.
-        kink = np.abs(gap) > 0.7 * np.maximum(np.abs(a), np.abs(b))
-        kink &= (np.abs(gap) > limit * found.rms) & (a * b >= 0)
-        tipped += int(np.count_nonzero(kink))
-        rest = math.hypot(rest, norm(gap[~kink]))
-    return tipped <= 4 + 4 * incoming * found.size and rest <= limit * found.norm
-
-
-def _only_outlying_channels(fit: tuple[Assembly, Assembly], result: Result, limit: float) -> bool:
-    """Trained models have a few huge channels, in which a norm's gradient magnifies rounding by the root of its width."""
-    found = result.difference
-    assert found is not None
-    if not 100 <= found.size <= BLOCK or found.error > min(limit * math.sqrt(found.size) / 4, 1.0):
-        return False
-    if found.basis != "values":
-        return found.error < 0.75
-    a, b = (Whole(side, variant).read((slice(0, found.size),)) for side, variant in zip(fit, result.variants))
-    usual = np.argsort(np.abs(a - b))[: -(found.size // 50)]
-    return norm((a - b)[usual]) <= limit * norm(b[usual])
-
-
-def _widened_from(fit: tuple[Assembly, Assembly], result: Result) -> float:
-    """Return the noise of the half dtype that a float32 side came from, as autocast's gradients do, or 0."""
-    found = result.difference
-    assert found is not None
-    if found.basis != "values" or 2 * found.unequal < found.size or found.size < 32 or found.error > 0.2:
-        return 0.0
-    for side, variant in zip(fit, result.variants):
-        if side.entry["dtype"] == "float32":
-            values = np.asarray(Whole(side, variant).read(next(blocks(side.shape))), np.float32).ravel()
-            values = values[np.isfinite(values)].astype(np.float64)
-            fractions = np.frexp(values)[0]
-            # Round numbers fit any dtype, and say nothing.
-            if len(np.unique(fractions)) >= 16 and (values * 64 % 1).any():
-                for dtype, bits in (("bfloat16", 8), ("float16", 11)):
-                    if not (fractions * 2**bits % 1).any():
-                        return dtypes.noise(dtype)
-    return 0.0
+    def _take_in_gradient(self, pair: Pair, difference: Difference, error: float) -> None:
+        if pair.dims > 1:
+            self._step.gradients = max(self._step.gradients, error)
+        self._gradient_errors[pair.path] = max(
+            self._gradient_errors.get(pair.path, 0.0), min(difference.error, 1.0)
+        )

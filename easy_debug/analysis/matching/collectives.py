@@ -5,135 +5,194 @@ from __future__ import annotations
 import os
 import socket
 import time
+from collections import deque
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from easy_debug.analysis.findings.evidence import CallPart, Whereabouts
+from easy_debug.base.errors import DamagedError
 from easy_debug.base.selection import unpack_numbers
+from easy_debug.schema.collectives import Call, Ended, Ending, LogLine, Stalled, Waiting
 from easy_debug.store.runs import collective_log
 from easy_debug.store.runs.index import Index
 
 # A live job may wait this long for an honest reason.
 _PATIENCE_LIVE, _PATIENCE_DEAD = 2.0, 0.5
-Line = dict[str, Any]
+_RECENT_CALLS = 6
 
 
-class Slot(NamedTuple):
-    """What the calls that belong together have in common. `channel` is sender, receiver and tag."""
+class Route(NamedTuple):
+    """Of a send and its receive. A receive from any rank has no sender."""
+
+    sender: int | None
+    receiver: int | None
+    tag: int | None
+
+
+class Channel(NamedTuple):
+    """Within one of these, calls are numbered."""
 
     group: str
-    channel: tuple[Any, ...]
-    number: int
+    members: str
+    route: Route | None
+
+
+def channel_of(call: Call, rank: int) -> Channel:
+    route = None
+    if call.is_point_to_point:
+        route = Route(rank, call.peer, call.tag) if call.is_send else Route(call.peer, rank, call.tag)
+    return Channel(call.group, call.members, route)
+
+
+def must_match(call: Call) -> dict[CallPart, Hashable]:
+    return {
+        CallPart.OP: "send" if call.is_point_to_point else call.op,
+        CallPart.SHAPES: call.shapes,
+        CallPart.DTYPES: call.dtypes,
+        CallPart.ROOT: call.root,
+        CallPart.REDUCTION: call.reduce,
+    }
 
 
 @dataclass
 class Meeting:
     """One collective, or one send with its receive."""
 
-    members: tuple[int, ...]
-    # Ranks that made the same call from the same place share a line.
-    calls: dict[Any, tuple[Line, list[int]]] = field(default_factory=dict)
+    channel: Channel
+    number: int
+    # How many calls had gone before it, on the first rank that was read.
+    order: int
+    # Each different call, with the ranks that made it from the same place.
+    variants: dict[Hashable, tuple[Call, list[int]]] = field(default_factory=dict)
     # The two shortest waits, and the rank of the shortest.
     waits: list[float] = field(default_factory=list)
     quickest: int = -1
-    # How many calls had gone before it, on the rank with the fewest.
-    position: int = 0
 
     @property
-    def arrived(self) -> set[int]:
-        return {rank for _, ranks in self.calls.values() for rank in ranks}
+    def members(self) -> tuple[int, ...]:
+        route = self.channel.route
+        if route is None:
+            return unpack_numbers(self.channel.members)
+        return tuple(rank for rank in (route.sender, route.receiver) if rank is not None)
 
     @property
-    def line(self) -> Line:
-        return max(self.calls.values(), key=lambda call: len(call[1]))[0]
+    def calls(self) -> dict[int, Call]:
+        return {rank: call for call, ranks in self.variants.values() for rank in ranks}
+
+    def disagreement(self) -> CallPart | None:
+        """Return the first thing that should be equal in all calls and is not."""
+        if len(self.variants) < 2:
+            return None
+        first, *others = (must_match(call) for call, _ in self.variants.values())
+        return next((part for part in first if any(other[part] != first[part] for other in others)), None)
+
+    def note_wait(self, rank: int, waited: float) -> None:
+        if not self.waits or waited < self.waits[0]:
+            self.quickest = rank
+        self.waits = sorted([*self.waits, waited])[:2]
 
 
 @dataclass
 class RankLog:
     index: Index
-    recent: list[Line] = field(default_factory=list)
+    recent: deque[Call] = field(default_factory=lambda: deque(maxlen=_RECENT_CALLS))
     # Calls that were launched and not seen to complete, by id.
-    pending: dict[int, tuple[Slot, Line]] = field(default_factory=dict)
-    # The last number that it reached in each group and channel.
-    reached: dict[Any, int] = field(default_factory=dict)
+    pending: dict[int, tuple[Meeting, Call]] = field(default_factory=dict)
+    # The last number that it reached in each channel.
+    reached: dict[Channel, int] = field(default_factory=dict)
+    # How long it had waited when it last said so, and when that was.
     waited: float = 0.0
     heard: float = 0.0
-    failed: bool = False
+    has_failed: bool = False
     stalled_at: str | None = None
-    span: float = 0.0
+    first_time: float | None = None
+
+    @property
+    def duration(self) -> float:
+        return 0.0 if self.first_time is None else self.recent[-1].time - self.first_time
+
+    def has_reached(self, meeting: Meeting) -> bool:
+        return self.reached.get(meeting.channel, -1) >= meeting.number
 
     @property
     def is_stuck(self) -> bool:
         """Whether it waits longer than a job that is merely busy would."""
-        if not self.pending or self.failed or self.waited >= _PATIENCE_LIVE:
-            return bool(self.pending)
+        if not self.pending:
+            return False
+        if self.has_failed or self.waited >= _PATIENCE_LIVE:
+            return True
         return self.waited >= _PATIENCE_DEAD and not self._is_alive()
 
     def _is_alive(self) -> bool:
         header = self.index.header
-        if header.get("host") == socket.gethostname() and not os.path.exists(f"/proc/{header.get('pid')}"):
+        if header.host == socket.gethostname() and not os.path.exists(f"/proc/{header.pid}"):
             return False
         # It says that it still waits each time the wait has doubled.
         return time.time() - self.heard < self.waited + 1
 
+    def whereabouts(self) -> Whereabouts:
+        last_call = self.recent[-1] if self.recent else None
+        return Whereabouts(self.index.end, self.index.ended, self.stalled_at, last_call, self.index.last_record())
 
-def slot_of(line: Line, rank: int) -> Slot:
-    channel: tuple[Any, ...] = ()
-    if "tag" in line:
-        channel = (
-            (rank, line.get("peer"), line["tag"])
-            if line["op"] == "send"
-            else (line.get("peer"), rank, line["tag"])
-        )
-    return Slot(f"{line['group']} {line['members']}", channel, line["number"])
+    def begin(self, meeting: Meeting, call: Call) -> None:
+        # The middle of a long log is gone, and with it the ends of the calls before.
+        if self.recent and call.id != self.recent[-1].id + 1:
+            self.pending.clear()
+        self.pending[call.id] = meeting, call
+        self.reached[meeting.channel] = call.number
+        self.recent.append(call)
+        self.stalled_at = None
+        if self.first_time is None:
+            self.first_time = call.time
 
-
-def what_must_match(line: Line) -> dict[str, Any]:
-    op = "send" if "tag" in line else line["op"]
-    return {"op": op, **{key: line.get(key) for key in ("shapes", "dtypes", "root", "reduce")}}
-
-
-def read_calls(indexes: list[Index], damage: list[str]) -> tuple[dict[Slot, Meeting], dict[int, RankLog]]:
-    meetings: dict[Slot, Meeting] = {}
-    logs: dict[int, RankLog] = {}
-    for index in indexes:
-        log, rank, first, last_id = RankLog(index), index.rank, None, -1
-        for line in collective_log.read_log(index):
-            if "op" in line:
-                if line["id"] != last_id + 1:  # The middle of a long log is gone, and with it their ends.
-                    log.pending.clear()
-                first, last_id = first or line["time"], line["id"]
-                slot = slot_of(line, rank)
-                if slot not in meetings:
-                    members = tuple(r for r in slot.channel[:2] if r is not None) or unpack_numbers(
-                        line["members"]
-                    )
-                    meetings[slot] = Meeting(members, position=line["id"])
-                key = repr((what_must_match(line), line["op"], line.get("stack")))
-                meetings[slot].calls.setdefault(key, (line, []))[1].append(rank)
-                log.pending[line["id"]], log.reached[slot[:2]] = (slot, line), slot.number
-                log.recent = [*log.recent[-5:], line]
-                log.span, log.stalled_at = line["time"] - first, None
-            elif "done" in line and line["done"] in log.pending:
-                slot, _ = log.pending.pop(line["done"])
-                log.waited = log.waited if log.pending else 0.0
-                _note_wait(meetings[slot], rank, line.get("waited"))
-            elif "unseen" in line:
-                log.pending.pop(line["unseen"], None)
-            elif "waiting" in line:
-                log.waited, log.heard = line["waited"], line["time"]
-            elif "failed" in line:
-                log.failed = True
-            elif "stalled" in line:
-                log.stalled_at = line["stalled"]
-            elif "damaged" in line:
-                damage.append(f"{line['damaged']} is damaged: a line cannot be read")
-        if any(event["event"] == "collectives" for event in index.events):
-            logs[rank] = log
-    return meetings, logs
+    def end(self, ended: Ended) -> None:
+        if ended.how is Ending.FAILED:
+            self.has_failed = True
+            return
+        launched = self.pending.pop(ended.id, None)
+        if launched is None or ended.how is Ending.UNSEEN:
+            return
+        if not self.pending:
+            self.waited = 0.0
+        if ended.waited is not None:
+            launched[0].note_wait(self.index.rank, ended.waited)
 
 
-def _note_wait(meeting: Meeting, rank: int, waited: float | None) -> None:
-    if waited is not None:
-        if not meeting.waits or waited < meeting.waits[0]:
-            meeting.quickest = rank
-        meeting.waits = sorted([*meeting.waits, waited])[:2]
+class Collectives:
+    """Empty if any log is damaged, since a lost line would look like a rank that never came."""
+
+    def __init__(self, indexes: Iterable[Index]):
+        self.logs = {index.rank: RankLog(index) for index in indexes if collective_log.has_log(index)}
+        self.damage: list[str] = []
+        self._meetings: dict[tuple[Channel, int], Meeting] = {}
+        for log in self.logs.values():
+            for line in collective_log.read_log(log.index):
+                self._take(log, line)
+        self.meetings = sorted(self._meetings.values(), key=lambda meeting: meeting.order)
+        if self.damage:
+            self.logs, self.meetings = {}, []
+
+    def _take(self, log: RankLog, line: LogLine | DamagedError) -> None:
+        if isinstance(line, Call):
+            log.begin(self._join(log.index.rank, line), line)
+        elif isinstance(line, Ended):
+            log.end(line)
+        elif isinstance(line, Waiting):
+            log.waited, log.heard = line.waited, line.time
+        elif isinstance(line, Stalled):
+            log.stalled_at = line.source
+        else:
+            self.damage.append(str(line))
+
+    def _join(self, rank: int, call: Call) -> Meeting:
+        key = channel_of(call, rank), call.number
+        if key not in self._meetings:
+            self._meetings[key] = Meeting(*key, order=call.id)
+        meeting = self._meetings[key]
+        variant = call.op, call.shapes, call.dtypes, call.root, call.reduce, call.stack
+        meeting.variants.setdefault(variant, (call, []))[1].append(rank)
+        return meeting
+
+    def source_text(self, source: str | None) -> str | None:
+        return next(filter(None, (log.index.source_text(source) for log in self.logs.values())), None)

@@ -4,48 +4,106 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 
+from easy_debug.analysis.findings.evidence import TypesDiffer, Which
 from easy_debug.analysis.matching.pair import Pair
-from easy_debug.analysis.matching.side import Side
+from easy_debug.analysis.matching.side import PlacedLeaf, Side, Sides
 from easy_debug.analysis.measuring.tasks import Task, run_task
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding import assembly
-from easy_debug.analysis.resharding.assembly import Assembly
-from easy_debug.analysis.resharding.recipes import BATCH_ORDERS, Cell, Piece, Recipe, recipes
-from easy_debug.analysis.timeline.order import PASSES, Key
+from easy_debug.analysis.resharding.assembly import Assembly, Fit
+from easy_debug.analysis.resharding.recipes import BatchOrder, Cell, CommonOrder, How, Piece, Recipe, recipes
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.text import tensor_type
-from easy_debug.store.runs.recorded import Record
+from easy_debug.schema.events import LossScale
+from easy_debug.schema.layouts import Layout, Local, within
+from easy_debug.schema.record import Site
+from easy_debug.schema.roles import PASS_ROLES, Role
+from easy_debug.store.runs.stored_record import StoredRecord
 from easy_debug.tensors import dtypes
-from easy_debug.tensors.leaves import Entry, entry_type, signature
+
+BothLeaves = tuple[list[PlacedLeaf], list[PlacedLeaf]]
+BothRecipes = tuple[Recipe, Recipe]
 
 
-def _row_marks(whole: Assembly) -> list[bytes]:
+def _row_bytes(whole: Assembly) -> list[bytes]:
     values = assembly.load_dense(whole.leaves()[0]).values()
     return [row.tobytes() for row in values.reshape(len(values), -1)]
 
 
-def _matched_rows(source: Recipe, baseline: Recipe) -> dict[Cell, np.ndarray] | None:
-    """Find each row of the source's batch in the baseline's."""
-    if (
-        source.outer.dim
-        or max(len(group) for recipe in (source, baseline) for group in recipe.groups) > 1
-        and source.inner.kind != "same"
-    ):
+def _matched_rows(split: Recipe, other: Recipe) -> dict[Cell, np.ndarray] | None:
+    """Find each row of one side's batch in the other's."""
+    has_groups = any(len(group) > 1 for recipe in (split, other) for group in recipe.groups)
+    if not split.splits_batch or split.outer.dim or (has_groups and split.inner.how is not How.SAME):
         return None
     try:
-        where: dict[bytes, list[int]] = {}
-        for position, mark in enumerate(mark for group in baseline.groups for mark in _row_marks(group[0])):
-            where.setdefault(mark, []).append(position)
+        positions: dict[bytes, list[int]] = {}
+        for position, row in enumerate(row for group in other.groups for row in _row_bytes(group[0])):
+            positions.setdefault(row, []).append(position)
         return {
-            cell: np.array([where[mark].pop(0) for mark in _row_marks(group[0])], np.int64)
-            for cell, group in zip(source.cells, source.groups)
+            cell: np.array([positions[row].pop(0) for row in _row_bytes(group[0])], np.int64)
+            for cell, group in zip(split.cells, split.groups)
         }
     except (EasyDebugError, KeyError, IndexError, ValueError, TypeError):
         return None
+
+
+def _orders_to_try(fits: list[BothRecipes]) -> list[tuple[BothRecipes, tuple[BatchOrder, BatchOrder]]]:
+    plain = CommonOrder.BY_RANK
+    trials: list[tuple[BothRecipes, tuple[BatchOrder, BatchOrder]]] = []
+    for fit in fits:
+        a, b = (list(CommonOrder) if recipe.splits_batch else [plain] for recipe in fit)
+        trials += [(fit, orders) for orders in itertools.product(a, b)]
+    source, baseline = fits[0]
+    if rows := _matched_rows(source, baseline):
+        trials.append((fits[0], (rows, plain)))
+    elif rows := _matched_rows(baseline, source):
+        trials.append((fits[0], (plain, rows)))
+    return trials
+
+
+def _built(fit: BothRecipes, sides: Sides, scale: float) -> Fit:
+    source, baseline = sides
+    return fit[0].build(source.order, source.rows, scale), fit[1].build(baseline.order, baseline.rows)
+
+
+def _loss_scale(stored: StoredRecord) -> float:
+    scales = [event.scale for event in stored.origin.events(LossScale) if event.step <= stored.record.step]
+    return (scales[-1] if scales else None) or 1.0
+
+
+def _loss_factors(side: Side) -> set[float]:
+    """Return what a mean loss on each part of the batch and a loss scaler may have multiplied the gradients by."""
+    shares = side.topology.share_count if side.topology.shares else side.world_size
+    micro_batches = side.topology.micro_batches
+    scales = set(map(_loss_scale, side.one_record_a_rank()))
+    return {parts * scale for parts in (shares, shares * micro_batches, 1, micro_batches) for scale in scales}
+
+
+def _among_peers(layout: Layout, side: Side, rank: int) -> Layout:
+    """A layout from the command line holds among the ranks that share a stage and a part of the batch."""
+    place = side.stage(rank), side.cell(rank, 0)
+    peers = [other for other in sorted(side.by_rank) if (side.stage(other), side.cell(other, 0)) == place]
+    return within(layout, ",".join(map(str, peers))) if len(peers) > 1 else layout
+
+
+def _is_varied(leaves: BothLeaves) -> bool:
+    """Whether the pieces differ among themselves, and so can show how they fit."""
+    return len({placed.leaf.signature for side in leaves for placed in side}) > 2
+
+
+def _say_why_unaligned(pair: Pair, sides: Sides, leaves: BothLeaves, options: list[list[Recipe]]) -> None:
+    is_partial = any(side.is_partial for side in sides)
+    if not is_partial and all(ways and all(recipe.is_certain for recipe in ways) for ways in options):
+        source, baseline = (tensor_type(side[0].leaf.dtype, ways[0].shape) for side, ways in zip(leaves, options))
+        pair.shapes = TypesDiffer(source, baseline)
+        return
+    source, baseline = (f"{len(side)} x {side[0].leaf.type_name}" for side in leaves)
+    remedy = "ranks are absent" if is_partial else "say how with --layout, or --exclude it"
+    pair.trouble = f"cannot be aligned ({source} against {baseline}); {remedy}"
 
 
 class Fitter:
@@ -54,185 +112,128 @@ class Fitter:
     def __init__(self, options: Options):
         self.options = options
         self.notes: dict[str, None] = {}
-        self._chosen: dict[Any, Any] = {}
-        self._replicas: set[Any] = set()
-        # Parameters whose shards differ from each other, and so show how they fit.
+        self._chosen: dict[tuple[Site, str], Hashable] = {}
+        # Dumps on which a side's ranks have agreed.
+        self._replicated: set[tuple[Which, Site, str]] = set()
+        # Parameters whose shards have shown how they fit.
         self._telling: set[str] = set()
-        self._scale: float | None = None
-        self._ordered = False
+        # Of this step.
+        self._gradient_scale: float | None = None
+        self._is_batch_ordered = False
 
     def start_step(self) -> None:
-        self._scale, self._ordered = None, False
+        self._gradient_scale, self._is_batch_ordered = None, False
 
-    def _recipes(self, key: Key, path: str, side: Side, which: int, found: list[Any]) -> list[Recipe]:
-        forced = self.options.layout(key.name, path)
-        several = len({record.rank for _, record, _ in found}) > 1
-        pieces = [
-            Piece(
-                record.stored(entry),
-                record.rank,
-                side.cell(record.rank, micro),
-                side.topology.stages.get(record.rank, 0),
-                _within(forced, side, record.rank) if forced and several else declared_layout(record, entry),
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def remember(self, pair: Pair, fit: int) -> BothRecipes:
+        """Note the fit that held, and return it."""
+        source, baseline = pair.recipes[fit]
+        self._chosen[pair.site, pair.leaf] = (source.name, baseline.name)
+        return source, baseline
+
+    def _recipes(self, site: Site, path: str, which: Which, side: Side, leaves: list[PlacedLeaf]) -> list[Recipe]:
+        forced = self.options.layout(site.name, path)
+        has_many_ranks = len({placed.rank for placed in leaves}) > 1
+        pieces = []
+        for micro, stored, leaf in leaves:
+            rank = stored.rank
+            layout = (
+                _among_peers(forced, side, rank) if forced and has_many_ranks else stored.record.layout_of(leaf)
             )
-            for micro, record, entry in found
-        ]
-        slot = (which, key, path)
-        options = recipes(pieces, key.phase, f"{key.name}.{path}", slot in self._replicas)
-        if several and found[0][2].get("stats", {}).get("norm") and len({signature(e) for *_, e in found}) == 1:
-            self._replicas.update([slot] if key.phase == "dump" and self._chosen.get((key, path)) else [])
-        return options
+            pieces.append(Piece(stored.stored(leaf), rank, side.cell(rank, micro), side.stage(rank), layout))
+        ways = recipes(pieces, site.role, f"{site.name}.{path}", (which, site, path) in self._replicated)
+        is_known_dump = site.role is Role.DUMP and (site, path) in self._chosen
+        ranks_agree = has_many_ranks and len({placed.leaf.signature for placed in leaves}) == 1
+        if is_known_dump and ranks_agree and leaves[0].leaf.stats.norm:
+            self._replicated.add((which, site, path))
+        return ways
 
-    def pair(self, step: int, key: Key, path: str, sides: tuple[Side, Side], leaves: list[Any]) -> Pair:
-        pair = Pair.of(step, key, path, leaves[0][0][1], leaves[1][0][1], ranks=[r.rank for _, r, _ in leaves[0]])
-        own = [
-            self.options.layout(key.name, path),
-            *(declared_layout(*found[0][1:]) for found in leaves if key.phase == "buffer"),
-        ]
-        if any(layout and layout["kind"] == "local" for layout in own):
+    def _is_local(self, site: Site, path: str, leaves: BothLeaves) -> bool:
+        layouts = [self.options.layout(site.name, path)]
+        if site.role is Role.BUFFER:
+            layouts += [side[0].stored.record.layout_of(side[0].leaf) for side in leaves]
+        return any(isinstance(layout, Local) for layout in layouts)
+
+    def _likeliest_first(self, site: Site, path: str, fits: list[BothRecipes]) -> list[BothRecipes]:
+        if site.role is Role.GRAD and site.name in self._telling:  # It has the layout of its parameter.
+            of_parameter = self._chosen.get((site._replace(role=Role.PARAM, call=0), path))
+            fits = [(a, b) for a, b in fits if (a.name, b.name) == of_parameter] or fits
+        chosen = self._chosen.get((site, path))
+        # The smallest claim first: replicas on both sides are not two concatenations.
+        fits = sorted(
+            fits, key=lambda fit: ((fit[0].name, fit[1].name) != chosen, sum(bool(r.guesses) for r in fit))
+        )
+        if any(recipe.splits_batch for fit in fits for recipe in fit):
+            return [(a, b) for a, b in fits if not (a.outer.dim and a.outer == b.outer)] or fits
+        return fits
+
+    def pair(self, step: int, site: Site, path: str, sides: Sides, leaves: BothLeaves) -> Pair:
+        pair = Pair.of(
+            step, site, path, leaves[0][0].stored, leaves[1][0].stored, ranks=[p.rank for p in leaves[0]]
+        )
+        if self._is_local(site, path, leaves):
             pair.skipped = "local to each rank, so not compared across layouts"
             return pair
-        a, b = (self._recipes(key, path, side, which, leaves[which]) for which, side in enumerate(sides))
-        fits = [(x, y) for x in a for y in b if x.shape == y.shape]
-        if key.phase == "grad":  # It has the layout of its parameter.
-            layout = self._chosen.get((key._replace(phase="param", call=0), path))
-            fits = [(x, y) for x, y in fits if (x.name, y.name) == layout and key.name in self._telling] or fits
-        elif key.phase == "param" and len({signature(entry) for found in leaves for *_, entry in found}) > 2:
-            self._telling.add(key.name)
-        if not fits:
-            return _unaligned(pair, sides, leaves, a, b)
-        # The smallest claim first: replicas on both sides are not two concatenations.
-        fits.sort(
-            key=lambda fit: (
-                (fit[0].name, fit[1].name) != self._chosen.get((key, path)),
-                bool(fit[0].inferred) + bool(fit[1].inferred),
-            )
+        options = [self._recipes(site, path, which, sides[which], leaves[which]) for which in Which]
+        fits = self._likeliest_first(
+            site, path, [(a, b) for a in options[0] for b in options[1] if a.shape == b.shape]
         )
-        if any(x.outer.kind == "batch" or y.outer.kind == "batch" for x, y in fits):
-            fits = [fit for fit in fits if not (fit[0].outer.dim and fit[0].outer == fit[1].outer)] or fits
-        noise = max(dtypes.noise(entry["dtype"]) for found in leaves for *_, entry in found[:1])
-        varied = len({signature(entry) for found in leaves for *_, entry in found}) > 2
-        if not self._ordered and varied and any(recipe.outer.kind == "batch" for recipe in fits[0]):
-            self._settle_order(sides, fits, noise)
-        scales = self._scales(sides, fits, noise) if key.phase == "grad_output" else [1.0]
-        built = [
-            (x.build(sides[0].order, sides[0].rows, scale), y.build(sides[1].order, sides[1].rows))
-            for x, y in fits
-            for scale in scales
-        ]
-        tried = list(zip(built, [fit for fit in fits for _ in scales]))
+        if site.role is Role.PARAM and _is_varied(leaves):
+            self._telling.add(site.name)
+        if not fits:
+            _say_why_unaligned(pair, sides, leaves, options)
+            return pair
+        noise = max(dtypes.noise(side[0].leaf.dtype) for side in leaves)
+        if not self._is_batch_ordered and any(recipe.splits_batch for recipe in fits[0]) and _is_varied(leaves):
+            self._settle_batch_order(sides, fits, noise)
+        scales = self._gradient_scales(sides, fits, noise) if site.role is Role.GRAD_OUTPUT else [1.0]
+        trials = [(_built(fit, sides, scale), fit) for fit in fits for scale in scales]
         # Pieces that differ among themselves on both sides are no replicas, though some of them pair well.
-        tried = [its for its in tried if min(side.variants for side in its[0]) == 1] or tried
-        pair.tasks = [Task([sides for sides, _ in tried], self.options.bounds, noise)]
-        pair.recipes = [fit for _, fit in tried]
-        if any(side.partial for side in sides) and key.phase in (*PASSES, "dump"):
+        trials = [(built, fit) for built, fit in trials if min(side.variants for side in built) == 1] or trials
+        pair.tasks = [Task([built for built, _ in trials], self.options.bounds, noise)]
+        pair.recipes = [fit for _, fit in trials]
+        if any(side.is_partial for side in sides) and (site.role in PASS_ROLES or site.role.traits.freeform):
             pair.uncertain = "ranks that may hold parts of it are absent"
         return pair
 
-    def remember(self, pair: Pair, fit: int) -> str:
-        """Note the fit that held, and return what it assumed."""
-        source, baseline = pair.recipes[fit]
-        self._chosen[pair.key, pair.leaf] = (source.name, baseline.name)
-        return "; ".join(
-            filter(None, (source.inferred, baseline.inferred and f"in the baseline, {baseline.inferred}"))
-        )
-
-    def _settle_order(self, sides: tuple[Side, Side], fits: list[tuple[Recipe, Recipe]], noise: float) -> None:
+    def _settle_batch_order(self, sides: Sides, fits: list[BothRecipes], noise: float) -> None:
         """Decide once a step how the batch was split, by the first tensor that can show it."""
-        self._ordered = True
-        trials: list[Any] = [
-            (fit, orders)
-            for fit in fits
-            for orders in itertools.product(*(BATCH_ORDERS[: 3 if x.outer.kind == "batch" else 1] for x in fit))
-        ]
-        source, baseline = fits[0]
-        if source.outer.kind == "batch" and (rows := _matched_rows(source, baseline)):
-            trials.append((fits[0], (rows, BATCH_ORDERS[0])))
-        elif baseline.outer.kind == "batch" and (rows := _matched_rows(baseline, source)):
-            trials.append((fits[0], (BATCH_ORDERS[0], rows)))
-        built = [(x.build(a, sides[0].rows), y.build(b, sides[1].rows)) for (x, y), (a, b) in trials]
+        self._is_batch_ordered = True
+        trials = _orders_to_try(fits)
+        built = [(fit[0].build(a, sides[0].rows), fit[1].build(b, sides[1].rows)) for fit, (a, b) in trials]
         result = run_task(Task(built, None, noise))
-        found = result.difference
+        difference = result.difference
         # Data that differs fits no order, and the least bad one would only mislead.
-        fitted = found is not None and not (
-            found.outside if found.basis != "values" else found.discrete and found.unequal
-        )
-        fit, orders = trials[result.fit if fitted else 0]
-        for side, recipe, order, who in zip(sides, fit, orders, ("source", "baseline")):
-            side.order = order
-            if recipe.outer.kind == "batch":
-                how = order if isinstance(order, str) else "with its rows in another order"
-                self.notes[f"inferred: the {who}'s batch is split along dim {recipe.outer.dim}, {how}"] = None
+        if difference is None:
+            is_other_data = True
+        elif difference.is_estimate:
+            is_other_data = difference.outside > 0
+        else:
+            is_other_data = difference.discrete and difference.unequal > 0
+        fit, orders = trials[0 if is_other_data else result.fit]
+        for which, recipe, order in zip(Which, fit, orders):
+            sides[which].order = order
+            if recipe.splits_batch:
+                how = order.value if isinstance(order, CommonOrder) else "with its rows in another order"
+                self.note(f"inferred: the {which.noun}'s batch is split along dim {recipe.outer.dim}, {how}")
 
-    def _scales(self, sides: tuple[Side, Side], fits: list[tuple[Recipe, Recipe]], noise: float) -> list[float]:
-        """Return the factors that a mean loss on each part of the batch and a loss scaler may have brought in."""
-        if self._scale is not None:
-            return [self._scale]
-        factors = []
-        for side in sides:
-            shares, micros = (
-                side.topology.share_count if side.topology.shares else side.world_size,
-                side.topology.micros,
-            )
-            scalers = {
-                _loss_scale(record) for records in side.by_rank.values() for record in list(records.values())[:1]
-            }
-            factors.append({n * scaler for n in (shares, shares * micros, 1, micros) for scaler in scalers})
-        scales = sorted({b / a for a in factors[0] for b in factors[1]}, key=lambda scale: abs(math.log(scale)))
+    def _gradient_scales(self, sides: Sides, fits: list[BothRecipes], noise: float) -> list[float]:
+        """Return the factors to try between the sides' losses. The first tensor that can tell settles it for the step."""
+        if self._gradient_scale is not None:
+            return [self._gradient_scale]
+        source, baseline = map(_loss_factors, sides)
+        scales = sorted({b / a for a in source for b in baseline}, key=lambda scale: abs(math.log(scale)))
         if math.prod(fits[0][0].shape) <= 1:
             return scales
-        trials = [(x, y, scale) for x, y in fits for scale in scales]
-        built = [
-            (x.build(sides[0].order, sides[0].rows, s), y.build(sides[1].order, sides[1].rows))
-            for x, y, s in trials
-        ]
-        result = run_task(Task(built, None, noise))
+        trials = [(fit, scale) for fit in fits for scale in scales]
+        result = run_task(Task([_built(fit, sides, scale) for fit, scale in trials], None, noise))
         if result.difference is None or not result.difference.norm:
             return scales
-        self._scale = trials[result.fit][2]
-        if self._scale != 1:
-            self.notes[
-                f"inferred: the source's grad_output is {1 / self._scale:g}x the baseline's, as its loss is scaled"
-            ] = None
-        return [self._scale]
-
-
-def _loss_scale(record: Record) -> float:
-    scales = (e["scale"] for e in record.index.events if e["event"] == "scaler" and e["step"] <= record.step)
-    return [1.0, *scales][-1] or 1.0
-
-
-def declared_layout(record: Record, entry: Entry) -> Any:
-    return entry.get("layout") or record.line.get("layout")
-
-
-def _within(layout: dict[str, Any], side: Side, rank: int) -> dict[str, Any]:
-    """A layout from the command line holds among the ranks that share a stage and a part of the batch."""
-    place = (side.topology.stages.get(rank, 0), side.topology.shares.get(rank, 0))
-    peers = [
-        r
-        for r in sorted(side.by_rank)
-        if (side.topology.stages.get(r, 0), side.topology.shares.get(r, 0)) == place
-    ]
-    return layout | {"group": ",".join(map(str, peers))} if len(peers) > 1 else layout
-
-
-def _unaligned(pair: Pair, sides: tuple[Side, Side], leaves: list[Any], a: list[Recipe], b: list[Recipe]) -> Pair:
-    known = [
-        found[0]
-        if found and all(len(r.groups) == 1 and (r.declared or len(r.groups[0]) == 1) for r in found)
-        else None
-        for found in (a, b)
-    ]
-    if known[0] and known[1] and not any(side.partial for side in sides):
-        pair.shapes = (
-            tensor_type(leaves[0][0][2]["dtype"], known[0].shape),
-            tensor_type(leaves[1][0][2]["dtype"], known[1].shape),
-        )
-    else:
-        pieces = [f"{len(found)} x {entry_type(found[0][2])}" for found in leaves]
-        remedy = (
-            "ranks are absent" if any(side.partial for side in sides) else "say how with --layout, or --exclude it"
-        )
-        pair.trouble = f"cannot be aligned ({pieces[0]} against {pieces[1]}); {remedy}"
-    return pair
+        scale = self._gradient_scale = trials[result.fit][1]
+        if scale != 1:
+            self.note(
+                f"inferred: the source's grad_output is {1 / scale:g}x the baseline's, as its loss is scaled"
+            )
+        return [scale]

@@ -2,68 +2,77 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
-from easy_debug.analysis.findings.finding import place
+from easy_debug.analysis.findings.evidence import TypesDiffer, Which
 from easy_debug.analysis.measuring.tasks import Result, Task
-from easy_debug.analysis.timeline.order import Key
-from easy_debug.store.runs.recorded import Record
+from easy_debug.analysis.resharding.recipes import Recipe
+from easy_debug.schema.record import Site
+from easy_debug.schema.roles import Role, place
+from easy_debug.store.runs.stored_record import StoredRecord
 from easy_debug.tensors import dtypes
+from easy_debug.tensors.dense import Dense
 
 
 @dataclass
 class Pair:
-    # Files have no steps, and "" for a phase.
+    # Files have no steps.
     step: int | None
-    key: Key
+    site: Site
     leaf: str
     ranks: list[int] = field(default_factory=list)
-    record: Record | None = None
+    stored: StoredRecord | None = None
     # The rounding noise of autocast or TF32 where the leaf was made.
     arithmetic: float = 0.0
     # One for each rank where ranks pair directly, else one for all.
     tasks: list[Task] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
-    # For each fit of the one task, how it was put together.
-    recipes: list[Any] = field(default_factory=list)
+    # For each fit of the one task, how source and baseline were put together.
+    recipes: list[tuple[Recipe, Recipe]] = field(default_factory=list)
     # Why a difference would prove nothing.
     uncertain: str = ""
 
-    # Instead of tasks: the side that lacks it (0 source, 1 baseline), both shapes, or a reason.
-    lacking: int | None = None
+    # Instead of tasks: the side that lacks it, and whether the other's is all zeros;
+    lacking: Which | None = None
     is_zero: bool = False
-    shapes: tuple[str, str] | None = None
+    # or both shapes, and the tensors where they are at hand;
+    shapes: TypesDiffer | None = None
+    tensors: tuple[Dense, Dense] | None = None
+    # or why it could not be compared, or need not be.
     trouble: str = ""
     skipped: str = ""
 
     @classmethod
-    def of(cls, step: int, key: Key, leaf: str, *records: Record, ranks: Any = (), **fields: Any) -> Pair:
-        arithmetic = max(map(_arithmetic, records))
-        return cls(step, key, leaf, sorted(set(ranks)), records[0], arithmetic, **fields)
+    def of(cls, step: int, site: Site, leaf: str, *records: StoredRecord, ranks: Iterable[int] = ()) -> Pair:
+        return cls(step, site, leaf, sorted(set(ranks)), records[0], max(map(_arithmetic, records)))
 
     @property
-    def phase(self) -> str:
-        return self.key.phase
+    def role(self) -> Role:
+        return self.site.role
 
     @property
     def place(self) -> str:
-        return place(self.phase or None, self.key.name, self.leaf)
+        return place(self.site.role, self.site.name, self.leaf)
 
     @property
     def path(self) -> str:
-        return ".".join(filter(None, (self.key.name, self.leaf)))
+        return ".".join(filter(None, (self.site.name, self.leaf)))
+
+    @property
+    def dims(self) -> int:
+        return len(self.tasks[0].fits[0][Which.BASELINE].shape)
 
 
-def _arithmetic(record: Record) -> float:
-    tf32 = record.index.header.get("settings", {}).get("tf32") and any("device" in e for e in record.leaves)
-    return max(dtypes.noise(record.line.get("arithmetic")), dtypes.noise("tf32") if tf32 else 0.0)
+def _arithmetic(stored: StoredRecord) -> float:
+    is_tf32 = stored.origin.header.settings.tf32 and any(leaf.device != "cpu" for leaf in stored.leaves)
+    return max(dtypes.noise(stored.record.arithmetic), dtypes.noise("tf32") if is_tf32 else 0.0)
 
 
-def errors_of(pairs: list[Pair]) -> dict[Any, float]:
+def errors_of(pairs: list[Pair]) -> dict[tuple[Site, str], float]:
     """Return each leaf's relative error."""
-    return {
-        (pair.key, pair.leaf): max(result.difference.error for result in pair.results if result.difference)
-        for pair in pairs
-        if any(result.difference for result in pair.results)
-    }
+    errors = {}
+    for pair in pairs:
+        if measured := [result.difference.error for result in pair.results if result.difference]:
+            errors[pair.site, pair.leaf] = max(measured)
+    return errors

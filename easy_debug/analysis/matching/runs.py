@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
 
-from easy_debug.analysis.matching.fitter import Fitter, declared_layout
+from easy_debug.analysis.findings.evidence import TypesDiffer, Which
+from easy_debug.analysis.matching.fitter import BothLeaves, Fitter
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.matching.side import (
-    Held,
+    Gathered,
+    PlacedLeaf,
     Side,
+    Sides,
     dumps_as_micro_batches,
     fold_stages,
     gather,
@@ -19,10 +21,49 @@ from easy_debug.analysis.matching.side import (
 from easy_debug.analysis.measuring.tasks import Task
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding import assembly
-from easy_debug.analysis.resharding.assembly import entry_shape
-from easy_debug.analysis.timeline.order import Key, merge_orders
-from easy_debug.store.runs.recorded import Record
-from easy_debug.tensors.leaves import Entry, entry_type, signature
+from easy_debug.analysis.timeline.order import merge_orders, order_of
+from easy_debug.schema.layouts import FlatShard, MeshShard, Partial, Shard
+from easy_debug.schema.record import Site
+from easy_debug.schema.roles import Role
+
+BothRecords = tuple[Gathered, Gathered]
+_MODEL_INPUT = Site(Role.INPUT, "")
+
+
+def _form(placed: PlacedLeaf) -> tuple[tuple[int, ...], Hashable]:
+    """Return a leaf's shape, and how it is cut from the whole."""
+    layout = placed.stored.record.layout_of(placed.leaf)
+    cut: Hashable = None
+    if isinstance(layout, MeshShard):
+        cut = layout.placements, layout.mesh
+    elif isinstance(layout, FlatShard):
+        cut = FlatShard, layout.offset
+    elif isinstance(layout, Shard):
+        cut = Shard, layout.dim
+    elif isinstance(layout, Partial):
+        cut = Partial, layout.op
+    return placed.leaf.shape, cut
+
+
+def _one_sided(step: int, site: Site, path: str, lacking: Which, present: list[PlacedLeaf]) -> Pair:
+    pair = Pair.of(step, site, path, present[0].stored, ranks=[placed.rank for placed in present])
+    pair.lacking = lacking
+    return pair
+
+
+def _whole_record_pair(step: int, site: Site, both: BothRecords) -> Pair | None:
+    """Return the pair that stands for a record which one side lacks, or could not record."""
+    records = [stored for side in both for _, stored in side]
+    if gaps := [stored for stored in records if stored.record.gap is not None]:
+        pair = Pair.of(step, site, "", gaps[0])
+        pair.trouble = f"not recorded: {gaps[0].record.gap}"
+        return pair
+    if all(both):
+        return None
+    pair = Pair.of(step, site, "", records[0], ranks=[stored.rank for stored in records])
+    pair.lacking = Which.SOURCE if both[Which.BASELINE] else Which.BASELINE
+    pair.is_zero = all(leaf.stats.norm == 0 for stored in records for leaf in stored.leaves)
+    return pair
 
 
 class Aligner:
@@ -35,153 +76,138 @@ class Aligner:
 
     def pairs(self, step: int, source: Side, baseline: Side) -> list[Pair]:
         sides = (source, baseline)
-        both = source.by_rank.keys() & baseline.by_rank.keys()
-        outlines = [[side.topology.outline.get(rank) for rank in sorted(both)] for side in sides]
-        stopped = any(side.partial for side in sides) and source.world_size == baseline.world_size
-        split = dumps_as_micro_batches(sides)
+        is_split = dumps_as_micro_batches(sides)
         if source.by_rank and baseline.by_rank:
-            self.alike = (
-                source.world_size == baseline.world_size and not split and (outlines[0] == outlines[1] or stopped)
+            shared = source.by_rank.keys() & baseline.by_rank.keys()
+            is_same_outline = all(
+                source.topology.outlines.get(r) == baseline.topology.outlines.get(r) for r in shared
             )
-        if not split:
+            # A job that stopped in this step has fewer micro-batches for that reason alone.
+            has_stopped = source.is_partial or baseline.is_partial
+            self.alike = (
+                source.world_size == baseline.world_size and not is_split and (is_same_outline or has_stopped)
+            )
+        if not is_split:
             renumber_skips(sides)
         self.fitter.start_step()
         return list(self._rank_by_rank(step, sides) if self.alike else self._whole_by_whole(step, sides))
 
-    def _leaves(
-        self, key: Key, helds: tuple[Held, Held]
-    ) -> Iterator[tuple[str, list[list[tuple[int, Record, Entry]]]]]:
-        by_path: dict[str, list[list[tuple[int, Record, Entry]]]] = {}
-        for which in (1, 0):
-            for micro, record in helds[which]:
-                for entry in record.leaves:
-                    path = entry["path"] if which else self.options.renamed(entry["path"])
-                    by_path.setdefault(path, [[], []])[which].append((micro, record, entry))
-        return ((path, found) for path, found in by_path.items() if self.options.wants(key.name, path))
+    def _leaves(self, site: Site, both: BothRecords) -> Iterator[tuple[str, BothLeaves]]:
+        by_path: dict[str, BothLeaves] = {}
+        for which in (Which.BASELINE, Which.SOURCE):
+            for micro, stored in both[which]:
+                for leaf in stored.leaves:
+                    path = self.options.renamed(leaf.path) if which is Which.SOURCE else leaf.path
+                    by_path.setdefault(path, ([], []))[which].append(PlacedLeaf(micro, stored, leaf))
+        return ((path, leaves) for path, leaves in by_path.items() if self.options.wants(site.name, path))
 
-    def _is_whole_record(self, step: int, key: Key, helds: tuple[Held, Held]) -> Pair | None:
-        """Return the pair that stands for a record which one side lacks, or could not record."""
-        records = [record for held in helds for _, record in held]
-        if gaps := [record for record in records if "gap" in record.line]:
-            return Pair.of(step, key, "", gaps[0], trouble=f"not recorded: {gaps[0].line['gap']}")
-        if all(helds):
-            return None
-        pair = Pair.of(step, key, "", records[0], lacking=int(not helds[1]), ranks=[r.rank for r in records])
-        pair.is_zero = all(e.get("stats", {}).get("norm") == 0 for record in records for e in record.leaves)
-        return pair
-
-    def _wants(self, key: Key, helds: tuple[Held, Held]) -> bool:
-        if key.phase == "recompute" and not all(helds):
+    def _wants(self, site: Site, both: BothRecords) -> bool:
+        # Checkpointing on one side only is no difference.
+        if not any(both) or (site.role is Role.RECOMPUTE and not all(both)):
             return False
-        if self.options.include is None and self.options.exclude is None:
+        if not self.options.filters_names:
             return True
-        paths = [entry["path"] for held in helds for _, record in held for entry in record.leaves]
-        return any(self.options.wants(key.name, path) for path in paths or [""])
+        paths = [leaf.path for side in both for _, stored in side for leaf in stored.leaves]
+        return any(self.options.wants(site.name, path) for path in paths or [""])
 
-    def _rank_by_rank(self, step: int, sides: tuple[Side, Side]) -> Iterator[Pair]:
+    def _rank_by_rank(self, step: int, sides: Sides) -> Iterator[Pair]:
+        # Each side may see other stages, if it lacks ranks.
         stages = sides[0].topology.stages | sides[1].topology.stages
         ranks_of: dict[int, list[int]] = {}
         for rank in sorted(sides[0].by_rank.keys() | sides[1].by_rank.keys()):
             ranks_of.setdefault(stages.get(rank, 0), []).append(rank)
-        # Each side may see other stages, if it lacks ranks.
-        for stage, key in merge_orders(side.in_order(stages) for side in sides[::-1]):
-            found = [
+        for stage, site in merge_orders(order_of(side.by_rank, stages) for side in sides[::-1]):
+            source, baseline = (
                 {
-                    rank: side.by_rank[rank][key]
+                    rank: side.by_rank[rank][site]
                     for rank in ranks_of.get(stage, ())
-                    if key in side.by_rank.get(rank, ())
+                    if site in side.by_rank.get(rank, ())
                 }
                 for side in sides
-            ]
-            shared = found[0].keys() & found[1].keys()
-            for which in (1, 0):
-                alone: Held = [(0, record) for rank, record in found[which].items() if rank not in shared]
-                helds = ([], alone) if which else (alone, [])
-                if alone and self._wants(key, helds) and (pair := self._is_whole_record(step, key, helds)):
-                    yield pair
-            helds = (
-                [(0, found[0][rank]) for rank in sorted(shared)],
-                [(0, found[1][rank]) for rank in sorted(shared)],
             )
-            if not shared or not self._wants(key, helds):
-                continue
-            if pair := self._is_whole_record(step, key, helds):
-                yield pair
-                continue
-            for path, leaves in self._leaves(key, helds):
-                yield from self._direct(step, key, path, sides, leaves)
-
-    def _direct(
-        self, step: int, key: Key, path: str, sides: tuple[Side, Side], leaves: list[Any]
-    ) -> Iterator[Pair]:
-        a, b = ({record.rank: (record, entry) for _, record, entry in found} for found in leaves)
-        for which, own, other in ((0, a, b), (1, b, a)):
-            if alone := sorted(other.keys() - own.keys()):
-                yield Pair.of(step, key, path, other[alone[0]][0], lacking=which, ranks=alone)
-        ranks = sorted(a.keys() & b.keys())
-        odd = [rank for rank in ranks if _form(*a[rank]) != _form(*b[rank])]
-        if odd and len(ranks) > 1:
-            pair = self.fitter.pair(step, key, path, sides, leaves)
-            if pair.tasks and len(odd) == len(ranks):
-                yield pair
-                return
-        if odd := [rank for rank in odd if entry_shape(a[rank][1]) != entry_shape(b[rank][1])]:
-            shapes = entry_type(a[odd[0]][1]), entry_type(b[odd[0]][1])
-            yield Pair.of(step, key, path, a[odd[0]][0], shapes=shapes, ranks=odd)
-        tasks: dict[Any, Task] = {}
-        for rank in (rank for rank in ranks if rank not in odd):
-            marks = (
-                signature(a[rank][1]),
-                signature(b[rank][1]),
-                a[rank][1].get("layout", {}).get("coordinate") and rank,
-            )
-            if marks in tasks and marks[0][1] is not None:
-                tasks[marks].fits[0][0].tiles[0].copies[0].ranks.append(rank)
-            else:
-                source, baseline = (
-                    assembly.single(record.stored(entry), rank) for record, entry in (a[rank], b[rank])
-                )
-                tasks[marks if marks[0][1] is not None else rank] = Task([(source, baseline)], self.options.bounds)
-        if tasks:
-            pair = Pair.of(
-                step, key, path, a[ranks[0]][0], b[ranks[0]][0], ranks=[r for r in ranks if r not in odd]
-            )
-            pair.tasks = list(tasks.values())
-            yield pair
-
-    def _whole_by_whole(self, step: int, sides: tuple[Side, Side]) -> Iterator[Pair]:
-        aliases = tied_names(sides)
-        (a, a_order), (b, b_order) = (gather(side, aliases) for side in sides)
-        fold_stages(a, sides[0].topology.stages, b)
-        fold_stages(b, sides[1].topology.stages, a)
-        for side, held in zip(sides, (a, b)):
-            for micro, record in held.get(Key("input", "", "", 0, 0), ()):
-                if sizes := [entry["shape"][0] for entry in record.leaves if entry.get("shape")]:
-                    side.rows[side.cell(record.rank, micro)] = sizes[0]
-        # The side with fewer stages knows best how they follow each other.
-        orders = sorted(
-            zip(sides[::-1], (b_order, a_order)), key=lambda item: len(set(item[0].topology.stages.values()))
-        )
-        for key in merge_orders([*(order for _, order in orders), b, a]):
-            helds = (a.get(key, []), b.get(key, []))
-            if key.phase == "rng":
-                self.fitter.notes[
-                    "generator states were not compared: that takes the same layout on both sides"
-                ] = None
-            elif any(helds) and self._wants(key, helds):
-                if pair := self._is_whole_record(step, key, helds):
+            only_baseline = [(0, stored) for rank, stored in baseline.items() if rank not in source]
+            only_source = [(0, stored) for rank, stored in source.items() if rank not in baseline]
+            shared = [rank for rank in source if rank in baseline]
+            on_both = [(0, source[rank]) for rank in shared], [(0, baseline[rank]) for rank in shared]
+            groups: tuple[BothRecords, ...] = (([], only_baseline), (only_source, []), on_both)
+            for both in groups:
+                if not self._wants(site, both):
+                    continue
+                if pair := _whole_record_pair(step, site, both):
                     yield pair
                     continue
-                for path, leaves in self._leaves(key, helds):
-                    if all(leaves):
-                        yield self.fitter.pair(step, key, path, sides, leaves)
-                    else:
-                        found = leaves[0] or leaves[1]
-                        ranks = [record.rank for _, record, _ in found]
-                        yield Pair.of(step, key, path, found[0][1], lacking=int(not leaves[1]), ranks=ranks)
+                for path, leaves in self._leaves(site, both):
+                    yield from self._direct(step, site, path, sides, leaves)
+
+    def _direct(self, step: int, site: Site, path: str, sides: Sides, leaves: BothLeaves) -> Iterator[Pair]:
+        a, b = ({placed.rank: placed for placed in side} for side in leaves)
+        for lacking, own, other in ((Which.SOURCE, a, b), (Which.BASELINE, b, a)):
+            if alone := sorted(other.keys() - own.keys()):
+                yield _one_sided(step, site, path, lacking, [other[rank] for rank in alone])
+        ranks = sorted(a.keys() & b.keys())
+        # The same ranks may still have cut this leaf in another way.
+        if len(ranks) > 1 and any(recut := [_form(a[rank]) != _form(b[rank]) for rank in ranks]):
+            pair = self.fitter.pair(step, site, path, sides, leaves)
+            if pair.tasks and all(recut):
+                yield pair
+                return
+        if misshapen := [rank for rank in ranks if a[rank].leaf.shape != b[rank].leaf.shape]:
+            first = misshapen[0]
+            pair = Pair.of(step, site, path, a[first].stored, ranks=misshapen)
+            pair.shapes = TypesDiffer(a[first].leaf.type_name, b[first].leaf.type_name)
+            yield pair
+        if comparable := [rank for rank in ranks if a[rank].leaf.shape == b[rank].leaf.shape]:
+            pair = Pair.of(step, site, path, a[ranks[0]].stored, b[ranks[0]].stored, ranks=comparable)
+            pair.tasks = self._tasks([(a[rank], b[rank]) for rank in comparable])
+            yield pair
+
+    def _tasks(self, leaves: list[tuple[PlacedLeaf, PlacedLeaf]]) -> list[Task]:
+        """Ranks that hold the same bits on both sides share a task."""
+        tasks: dict[Hashable, Task] = {}
+        for a, b in leaves:
+            signature = a.leaf.signature
+            # A shard's finding gives an index in the whole, which is another on each rank.
+            is_own = signature[1] is None or (isinstance(a.leaf.layout, MeshShard) and a.leaf.layout.coordinate)
+            key = a.rank if is_own else (signature, b.leaf.signature)
+            if key in tasks:
+                tasks[key].fits[0][Which.SOURCE].tiles[0].copies[0].ranks.append(a.rank)
+            else:
+                source, baseline = (
+                    assembly.single(placed.stored.stored(placed.leaf), a.rank) for placed in (a, b)
+                )
+                tasks[key] = Task([(source, baseline)], self.options.bounds)
+        return list(tasks.values())
+
+    def _whole_by_whole(self, step: int, sides: Sides) -> Iterator[Pair]:
+        aliases = tied_names(sides)
+        (a, a_order), (b, b_order) = (gather(side, aliases) for side in sides)
+        fold_stages(a, sides[0], b)
+        fold_stages(b, sides[1], a)
+        _note_batch_sizes(sides[0], a)
+        _note_batch_sizes(sides[1], b)
+        # The side with fewer stages knows best how they follow each other.
+        source_stages, baseline_stages = (len(set(side.topology.stages.values())) for side in sides)
+        orders = (a_order, b_order) if source_stages < baseline_stages else (b_order, a_order)
+        for site in merge_orders([*orders, b, a]):
+            both = (a.get(site, []), b.get(site, []))
+            if site.role is Role.RNG:
+                self.fitter.note("generator states were not compared: that takes the same layout on both sides")
+            elif self._wants(site, both):
+                yield from self._fitted(step, site, sides, both)
+
+    def _fitted(self, step: int, site: Site, sides: Sides, both: BothRecords) -> Iterator[Pair]:
+        if pair := _whole_record_pair(step, site, both):
+            yield pair
+            return
+        for path, leaves in self._leaves(site, both):
+            if all(leaves):
+                yield self.fitter.pair(step, site, path, sides, leaves)
+            else:
+                lacking = Which.SOURCE if leaves[Which.BASELINE] else Which.BASELINE
+                yield _one_sided(step, site, path, lacking, leaves[lacking.other])
 
 
-def _form(record: Record, entry: Entry) -> tuple[Any, ...]:
-    layout = declared_layout(record, entry) or {}
-    known = layout.get("kind") in ("dtensor", "flat", "shard", "partial")
-    return entry_shape(entry), known and [layout.get(key) for key in ("placements", "mesh", "offset", "dim", "op")]
+def _note_batch_sizes(side: Side, gathered: dict[Site, Gathered]) -> None:
+    for micro, stored in gathered.get(_MODEL_INPUT, ()):
+        if sizes := [leaf.shape[0] for leaf in stored.leaves if leaf.shape]:
+            side.rows[side.cell(stored.rank, micro)] = sizes[0]

@@ -3,144 +3,166 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from easy_debug.analysis.resharding.assembly import entry_shape
-from easy_debug.analysis.resharding.recipes import BATCH_ORDERS, BatchOrder, Cell
-from easy_debug.analysis.timeline.order import PASSES, Key, execution_order, match_calls
-from easy_debug.analysis.timeline.topology import Topology, topology, watcher_facts
-from easy_debug.store.runs.recorded import Record
-from easy_debug.tensors.leaves import Entry, signature
+from easy_debug.analysis.resharding.recipes import BatchOrder, Cell, CommonOrder
+from easy_debug.analysis.timeline.order import ByRank, match_calls, order_of
+from easy_debug.analysis.timeline.topology import Topology, topology
+from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.record import Site
+from easy_debug.schema.roles import PASS_ROLES, Role
+from easy_debug.store.runs.stored_record import StoredRecord
 
-ByRank = dict[int, dict[Key, Record]]
-# The records of one key, each with its micro-batch.
-Held = list[tuple[int, Record]]
+# The records of one site, each with its micro-batch.
+Gathered = list[tuple[int, StoredRecord]]
+
+
+class PlacedLeaf(NamedTuple):
+    micro: int
+    stored: StoredRecord
+    leaf: Leaf
+
+    @property
+    def rank(self) -> int:
+        return self.stored.rank
 
 
 @dataclass
 class Side:
     by_rank: ByRank
     # Whether some of the job's ranks are not here.
-    partial: bool
+    is_partial: bool
     world_size: int
     topology: Topology = field(init=False)
+    # The batch size of each cell, and how the cells' rows make the whole batch.
     rows: dict[Cell, int] = field(default_factory=dict)
-    order: BatchOrder = BATCH_ORDERS[0]
+    order: BatchOrder = CommonOrder.BY_RANK
 
     def __post_init__(self) -> None:
         self.topology = topology(self.by_rank)
 
     def cell(self, rank: int, micro: int) -> Cell:
-        return self.topology.shares.get(rank, 0), micro
+        return Cell(self.topology.shares.get(rank, 0), micro)
 
-    def in_order(self, stages: dict[int, int] | None = None) -> list[tuple[int, Key]]:
-        return execution_order(
-            {rank: list(keys) for rank, keys in self.by_rank.items()}, stages or self.topology.stages
-        )
+    def stage(self, rank: int) -> int:
+        return self.topology.stages.get(rank, 0)
+
+    def one_record_a_rank(self) -> list[StoredRecord]:
+        return [next(iter(records.values())) for records in self.by_rank.values() if records]
 
 
-def _call_cost(fewer: list[Record], more: list[Record], own: int, other: int) -> float:
+Sides = tuple[Side, Side]
+
+
+def _norm(stored: StoredRecord) -> float:
+    return math.hypot(*(leaf.stats.norm or 0 for leaf in stored.leaves))
+
+
+def _call_cost(fewer: list[StoredRecord], more: list[StoredRecord], own: int, other: int) -> float:
+    """Return how unlikely it is that two records are the same call."""
     a, b = fewer[own], more[other]
-    if list(map(signature, a.leaves)) == list(map(signature, b.leaves)):
+    if [leaf.signature for leaf in a.leaves] == [leaf.signature for leaf in b.leaves]:
         return 0.0
-    x, y = (math.hypot(*(entry.get("stats", {}).get("norm") or 0 for entry in r.leaves)) for r in (a, b))
-    shapes = list(map(entry_shape, a.leaves)) != list(map(entry_shape, b.leaves))
-    return 1 + (a.source != b.source) + 2 * shapes + abs(x - y) / (max(x, y) or 1)
+    cost = 1 + abs(_norm(a) - _norm(b)) / (max(_norm(a), _norm(b)) or 1)
+    if a.record.source != b.record.source:
+        cost += 1
+    if [leaf.shape for leaf in a.leaves] != [leaf.shape for leaf in b.leaves]:
+        cost += 2
+    return cost
 
 
-def _calls(records: dict[Key, Record]) -> dict[Key, list[Record]]:
-    calls: dict[Key, list[Record]] = {}
-    for key, record in records.items():
-        if key.phase not in PASSES:
-            calls.setdefault(key._replace(call=0), []).append(record)
+def _calls(records: dict[Site, StoredRecord]) -> dict[Site, list[StoredRecord]]:
+    """Return the records that only their order numbers, by their first site."""
+    calls: dict[Site, list[StoredRecord]] = {}
+    for site, stored in records.items():
+        if site.role not in PASS_ROLES:
+            calls.setdefault(site._replace(call=0), []).append(stored)
     return calls
 
 
-def renumber_skips(sides: tuple[Side, Side]) -> None:
+def renumber_skips(sides: Sides) -> None:
     """Number the calls of a name as on the side that has more of them."""
     for rank in sides[0].by_rank.keys() & sides[1].by_rank.keys():
         if sides[0].by_rank[rank].keys() == sides[1].by_rank[rank].keys():
             continue
         calls = [_calls(side.by_rank[rank]) for side in sides]
         for side, own, other in zip(sides, calls, calls[::-1]):
-            moved: dict[Key, Key] = {}
-            for key, fewer in own.items():
-                if len(more := other.get(key, [])) > len(fewer):
+            moved: dict[Site, Site] = {}
+            for site, fewer in own.items():
+                if len(more := other.get(site, [])) > len(fewer):
                     numbers = match_calls(len(fewer), len(more), functools.partial(_call_cost, fewer, more))
-                    moved |= {key._replace(call=old): key._replace(call=new) for old, new in enumerate(numbers)}
-            side.by_rank[rank] = {moved.get(key, key): record for key, record in side.by_rank[rank].items()}
+                    moved |= {site._replace(call=old): site._replace(call=new) for old, new in enumerate(numbers)}
+            side.by_rank[rank] = {moved.get(site, site): stored for site, stored in side.by_rank[rank].items()}
 
 
-def dumps_as_micro_batches(sides: tuple[Side, Side]) -> bool:
+def _is_split(a: list[StoredRecord], b: list[StoredRecord]) -> bool:
+    """Whether one side has more calls, of fewer elements each."""
+    size_a, size_b = (sum(leaf.size for leaf in calls[0].leaves) for calls in (a, b))
+    return bool(size_a and size_b) and (len(a) - len(b)) * (size_a - size_b) < 0
+
+
+def dumps_as_micro_batches(sides: Sides) -> bool:
     """Where one side dumps a name more often and in smaller pieces, take the calls for micro-batches."""
-    calls = [_calls(next(iter(side.by_rank.values()), {})) for side in sides]
-    counts = {key: (len(calls[0][key]), len(calls[1][key])) for key in calls[0] if key in calls[1]}
-    sizes = {key: [sum(map(_size, its[key][0].leaves)) for its in calls] for key in counts}
-    split = {
-        counts[key]
-        for key, (a, b) in sizes.items()
-        if key.phase == "dump" and (counts[key][0] - counts[key][1]) * (a - b) < 0 and a and b
-    }
-    names = {key for key, its in counts.items() if its in split and key.phase == "dump"}
-    for side in sides if names else ():
+    a, b = (_calls(next(iter(side.by_rank.values()), {})) for side in sides)
+    counts = {site: (len(a[site]), len(b[site])) for site in a if site in b and site.role is Role.DUMP}
+    # A loss has the same size in a micro-batch, and shows only by being dumped as often as the activations.
+    split_counts = {count for site, count in counts.items() if _is_split(a[site], b[site])}
+    split = {site for site, count in counts.items() if count in split_counts}
+    if not split:
+        return False
+    for side in sides:
         for rank, records in side.by_rank.items():
             side.by_rank[rank] = {
-                key._replace(micro=key.call, call=0) if key._replace(call=0) in names else key: record
-                for key, record in records.items()
+                site._replace(micro=site.call, call=0) if site._replace(call=0) in split else site: stored
+                for site, stored in records.items()
             }
-    return bool(names)
+    return True
 
 
-def _size(entry: Entry) -> int:
-    return math.prod(entry_shape(entry))
-
-
-def tied_names(sides: tuple[Side, Side]) -> dict[str, str]:
+def tied_names(sides: Sides) -> dict[str, str]:
     """Return the first name of each tied parameter, by its other names."""
-    indexes = {
-        record.index
-        for side in sides
-        for records in side.by_rank.values()
-        for record in itertools.islice(records.values(), 1)
-    }
-    tied = [watcher_facts(index).get("aliases", {}) for index in indexes]
-    return {other: name for its in tied for name, others in its.items() for other in others}
+    tied = [stored.origin.facts.aliases for side in sides for stored in side.one_record_a_rank()]
+    return {other: name for aliases in tied for name, others in aliases.items() for other in others}
 
 
-def gather(side: Side, aliases: dict[str, str]) -> tuple[dict[Key, Held], list[Key]]:
-    """Return the records of each key over all ranks and micro-batches, and the keys in order."""
+def gather(side: Side, aliases: dict[str, str]) -> tuple[dict[Site, Gathered], list[Site]]:
+    """Return the records of each site over all ranks and micro-batches, and the sites in order."""
 
-    def whole(key: Key) -> Key:
-        return key._replace(
-            micro=0, name=aliases.get(key.name, key.name) if key.phase in ("param", "grad") else key.name
-        )
+    def whole(site: Site) -> Site:
+        name = aliases.get(site.name, site.name) if site.role in (Role.PARAM, Role.GRAD) else site.name
+        return site._replace(micro=0, name=name)
 
-    held: dict[Key, Held] = {}
+    gathered: dict[Site, Gathered] = {}
     for _, records in sorted(side.by_rank.items()):
-        for key, record in records.items():
-            held.setdefault(whole(key), []).append((key.micro, record))
-    return held, list(dict.fromkeys(whole(key) for _, key in side.in_order()))
+        for site, stored in records.items():
+            gathered.setdefault(whole(site), []).append((site.micro, stored))
+    return gathered, list(dict.fromkeys(whole(site) for _, site in order_of(side.by_rank, side.topology.stages)))
 
 
-def fold_stages(held: dict[Key, Held], stages: dict[int, int], other: dict[Key, Held]) -> None:
+def _is_placeholder(calls: dict[int, Gathered]) -> bool:
+    """A stage often keeps an Identity in the place of a module that another stage has."""
+    _, stored = next(iter(calls.values()))[0]
+    return stored.record.owner_type == "Identity"
+
+
+def fold_stages(gathered: dict[Site, Gathered], side: Side, other: dict[Site, Gathered]) -> None:
     """A module that several pipeline stages run is entered in the first and left in the last."""
-    shared: dict[Key, dict[int, dict[int, Held]]] = {}
-    for key, found in held.items():
-        for micro, record in found if key.phase in PASSES else ():
-            by_stage = shared.setdefault(key._replace(call=0), {})
-            by_stage.setdefault(stages.get(record.rank, 0), {}).setdefault(key.call, []).append((micro, record))
-    for key, by_stage in shared.items():
+    # By site, stage and call.
+    shared: dict[Site, dict[int, dict[int, Gathered]]] = {}
+    for site, records in gathered.items():
+        for micro, stored in records if site.role in PASS_ROLES else ():
+            by_call = shared.setdefault(site._replace(call=0), {}).setdefault(side.stage(stored.rank), {})
+            by_call.setdefault(site.call, []).append((micro, stored))
+    for site, by_stage in shared.items():
         if len(by_stage) < 2:
             continue
-        ordered = [calls for _, calls in sorted(by_stage.items())]
-        ordered = [
-            calls for calls in ordered if next(iter(calls.values()))[0][1].line.get("type") != "Identity"
-        ] or ordered
-        every = [found for calls in ordered for _, found in sorted(calls.items())]
-        if key._replace(call=len(every) - 1) not in other:
-            every = [found for _, found in sorted(ordered[0 if key.phase == "input" else -1].items())]
+        stages = [calls for _, calls in sorted(by_stage.items())]
+        stages = [calls for calls in stages if not _is_placeholder(calls)] or stages
+        in_a_row = [records for calls in stages for _, records in sorted(calls.items())]
+        if site._replace(call=len(in_a_row) - 1) not in other:
+            in_a_row = [records for _, records in sorted(stages[0 if site.role is Role.INPUT else -1].items())]
         for call in {call for calls in by_stage.values() for call in calls}:
-            del held[key._replace(call=call)]
-        held.update({key._replace(call=call): found for call, found in enumerate(every)})
+            del gathered[site._replace(call=call)]
+        gathered.update({site._replace(call=call): records for call, records in enumerate(in_a_row)})

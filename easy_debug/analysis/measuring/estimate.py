@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from easy_debug.analysis.resharding.assembly import Assembly, Whole, entry_shape
+from easy_debug.analysis.resharding.assembly import Assembly, Whole
 from easy_debug.base.errors import NoValueError
+from easy_debug.schema.layouts import Layout
+from easy_debug.schema.leaf import Leaf
 from easy_debug.tensors import dtypes, fingerprint
 from easy_debug.tensors.dense import Dense, blocks, norm
-from easy_debug.tensors.difference import Bounds, Difference
+from easy_debug.tensors.difference import Basis, Bounds, Difference
 from easy_debug.tensors.fingerprint import WIDTH
-from easy_debug.tensors.leaves import Entry, is_exact, signature
-from easy_debug.tensors.statistics import nonfinite
 
 # What two devices' float32 products leave between the fingerprints of one tensor.
 PRECISION = 3e-6
@@ -31,104 +30,122 @@ class _Summary:
     has_rows: bool = False
 
 
-def _of_values(assembly: Assembly, variant: int, layout: Any) -> _Summary:
+def _of_values(assembly: Assembly, variant: int, layout: Layout | None) -> _Summary:
     """`layout` is that of the other side's only leaf, whose sketch used its shard's positions."""
-    whole, summary = Whole(assembly, variant), _Summary(0.0, 0, 0, np.zeros((WIDTH + 1, WIDTH)), True)
-    if layout and assembly.is_single:
-        summary.sketch = fingerprint.sketch(whole.dense(assembly.tiles[0]), layout)
+    whole = Whole(assembly, variant)
+    is_shard = layout is not None and assembly.is_single
+    sketch = (
+        fingerprint.sketch(whole.dense(assembly.tiles[0]), layout) if is_shard else np.zeros((WIDTH + 1, WIDTH))
+    )
+    length, nonfinite, nans = 0.0, 0, 0
     for box in blocks(assembly.shape):
         values = np.asarray(whole.read(box))
         finite = np.isfinite(values)
-        summary.norm = math.hypot(summary.norm or 0, norm(values[finite].ravel()))
-        summary.nonfinite += values.size - int(np.count_nonzero(finite))
-        summary.nans += int(np.count_nonzero(values != values))
-        if not (layout and assembly.is_single):
-            index = tuple(range(cut.start, cut.stop) for cut in box)
-            summary.sketch = summary.sketch + fingerprint.sketch_part(Dense(values), index, assembly.shape)
-    return summary
+        length = math.hypot(length, norm(values[finite].ravel()))
+        nonfinite += values.size - int(np.count_nonzero(finite))
+        nans += int(np.count_nonzero(values != values))
+        if not is_shard:
+            region = tuple(range(cut.start, cut.stop) for cut in box)
+            sketch += fingerprint.sketch_part(Dense(values), region, assembly.shape)
+    return _Summary(length, nonfinite, nans, sketch, has_rows=True)
 
 
-def _of_entries(assembly: Assembly, variant: int) -> _Summary:
+def _of_index(assembly: Assembly, variant: int) -> _Summary:
     # A flat shard is one leaf in several tiles.
-    weighted = {
-        id(leaf): (leaf.entry, tile.weight) for tile, leaf in zip(assembly.tiles, assembly.leaves(variant))
+    by_id = {
+        id(stored): (stored.leaf, tile.weight) for tile, stored in zip(assembly.tiles, assembly.leaves(variant))
     }
-    stats = [(entry.get("stats", {}), weight) for entry, weight in weighted.values()]
-    summary = _Summary(None, sum(nonfinite(s) for s, _ in stats), sum(s.get("nan", 0) for s, _ in stats))
-    if not assembly.op and all(s.get("norm", 0) is not None for s, _ in stats):
-        summary.norm = math.hypot(*(s.get("norm", 0.0) * weight for s, weight in stats))
-    last = len(assembly.shape) - 1
-    if (
-        assembly.op in (None, "sum")
-        and last not in assembly.moved
-        and all("sketch" in e for e, _ in weighted.values())
-    ):
-        summary.sketch = np.sum(
-            [fingerprint.decode_sketch(entry) * weight for entry, weight in weighted.values()], axis=0
-        )
+    weighted = list(by_id.values())
+    summary = _Summary(
+        None, sum(leaf.stats.nonfinite for leaf, _ in weighted), sum(leaf.stats.nan for leaf, _ in weighted)
+    )
+    if not assembly.op and all(leaf.finite_norm is not None for leaf, _ in weighted):
+        summary.norm = math.hypot(*((leaf.finite_norm or 0.0) * weight for leaf, weight in weighted))
+    is_linear = assembly.op in (None, "sum") and len(assembly.shape) - 1 not in assembly.moved
+    if is_linear and all(leaf.sketch is not None for leaf, _ in weighted):
+        summary.sketch = np.sum([fingerprint.decode_sketch(leaf) * weight for leaf, weight in weighted], axis=0)
         summary.has_rows = not assembly.moved
     return summary
 
 
 def _has_values(assembly: Assembly, variant: int) -> bool:
-    return all(leaf.has_value and not (leaf.file and leaf.file.excuse) for leaf in assembly.leaves(variant))
+    return all(
+        stored.has_value and not (stored.file and stored.file.excuse) for stored in assembly.leaves(variant)
+    )
 
 
-def _bits_differ(a: Entry, b: Entry) -> bool:
-    same_kind = len(a.get("digest", "")) == len(b.get("digest", "")) and a["dtype"] == b["dtype"]
-    return same_kind and is_exact(a) and is_exact(b) and signature(a) != signature(b)
+def _bits_differ(a: Leaf, b: Leaf) -> bool:
+    # The two kinds of digest differ in length.
+    is_same_kind = len(a.digest or "") == len(b.digest or "") and a.dtype == b.dtype
+    return is_same_kind and a.is_exact and b.is_exact and a.signature != b.signature
 
 
-def _from_stats(found: Difference, a: Entry, b: Entry) -> None:
+def _nonfinite_mismatches(a: _Summary, b: _Summary, are_counts_exact: bool) -> int:
+    if are_counts_exact and a.nonfinite != b.nonfinite:
+        return abs(a.nonfinite - b.nonfinite)
+    return int(bool(a.nonfinite) != bool(b.nonfinite) or bool(a.nans) != bool(b.nans))
+
+
+def _add_sketches(difference: Difference, a: _Summary, b: _Summary) -> None:
+    assert a.sketch is not None and b.sketch is not None
+    if a.norm is None and b.norm is None:
+        difference.norm = norm(b.sketch[:WIDTH].ravel()) / WIDTH
+    gap = a.sketch - b.sketch
+    if a.has_rows and b.has_rows:
+        difference.basis, distance = Basis.SKETCH, norm(gap[:WIDTH].ravel()) / WIDTH
+    else:
+        # Rounding that all rows share adds up in the column sums, but so do the values that carry it.
+        scale = max(norm(b.sketch[WIDTH]), math.sqrt(WIDTH) * difference.norm)
+        share = norm(gap[WIDTH]) / scale if scale else 0.0
+        difference.basis, distance = Basis.SUMS, share * difference.norm
+    difference.distance = max(difference.distance, distance)
+
+
+def _add_statistics(difference: Difference, a: Leaf, b: Leaf) -> None:
     """Each statistic gives a distance that the true one cannot be below."""
-    for key, scale in (("min", 1.0), ("max", 1.0), ("mean", math.sqrt(found.size))):
-        x, y = a.get("stats", {}).get(key), b.get("stats", {}).get(key)
-        if x is not None and y is not None:
-            found.distance = max(found.distance, abs(x - y) * scale)
+    x, y = a.stats, b.stats
+    for own, other, scale in (
+        (x.min, y.min, 1.0),
+        (x.max, y.max, 1.0),
+        (x.mean, y.mean, math.sqrt(difference.size)),
+    ):
+        if own is not None and other is not None:
+            difference.distance = max(difference.distance, abs(own - other) * scale)
+
+
+def _apply_tolerances(difference: Difference, bits_differ: bool, bounds: Bounds | None) -> None:
+    if not bits_differ and difference.basis is Basis.SKETCH and difference.error <= PRECISION:
+        difference.distance = 0.0
+    if difference.discrete:
+        difference.outside = int(bits_differ or difference.error > 10 * PRECISION)
+    elif bounds:
+        rtol, atol = bounds
+        difference.outside = int(difference.distance > atol * math.sqrt(difference.size) + rtol * difference.norm)
 
 
 def estimate(source: Assembly, baseline: Assembly, variants: tuple[int, int], bounds: Bounds | None) -> Difference:
     sides = list(zip((source, baseline), variants))
-    entries = [side.leaves(variant)[0].entry for side, variant in sides]
-    direct = all(side.is_single and entry_shape(entry) == side.shape for (side, _), entry in zip(sides, entries))
-    layouts = [entry.get("layout") if direct else None for entry in entries]
+    leaves = [side.leaves(variant)[0].leaf for side, variant in sides]
+    # Whether one leaf stands against one leaf.
+    is_direct = all(side.is_single and leaf.shape == side.shape for (side, _), leaf in zip(sides, leaves))
     a, b = (
-        _of_values(side, variant, layout) if _has_values(side, variant) else _of_entries(side, variant)
-        for (side, variant), layout in zip(sides, layouts[::-1])
+        _of_values(*side, other.layout if is_direct else None) if _has_values(*side) else _of_index(*side)
+        for side, other in zip(sides, leaves[::-1])
     )
-    found = Difference(size=math.prod(baseline.shape), unequal=1, nans=min(a.nans, b.nans), basis="norm")
-    found.discrete = not all(dtypes.noise(entry["dtype"]) or entry["dtype"] == "float" for entry in entries)
-    overlapping = source.op or baseline.op or any(e.get("stats", {}).get("rough") for e in entries)
-    found.nonfinite = (
-        int(bool(a.nonfinite) != bool(b.nonfinite)) if overlapping else abs(a.nonfinite - b.nonfinite)
-    )
-    found.nonfinite = found.nonfinite or int(bool(a.nans) != bool(b.nans))
+    difference = Difference(size=math.prod(baseline.shape), unequal=1, nans=min(a.nans, b.nans), basis=Basis.NORM)
+    difference.discrete = not all(dtypes.noise(leaf.dtype) or leaf.dtype == "float" for leaf in leaves)
+    are_counts_exact = not (source.op or baseline.op or any(leaf.stats.rough for leaf in leaves))
+    difference.nonfinite = _nonfinite_mismatches(a, b, are_counts_exact)
+    difference.norm = b.norm if b.norm is not None else a.norm or 0.0
     if a.norm is not None and b.norm is not None:
-        found.distance = abs(a.norm - b.norm)
-    found.norm = b.norm if b.norm is not None else a.norm or 0.0
+        difference.distance = abs(a.norm - b.norm)
     if a.sketch is not None and b.sketch is not None:
-        if a.norm is None and b.norm is None:
-            found.norm = norm(b.sketch[:WIDTH].ravel()) / WIDTH
-        gap = a.sketch - b.sketch
-        if a.has_rows and b.has_rows:
-            found.basis, found.distance = "sketch", max(found.distance, norm(gap[:WIDTH].ravel()) / WIDTH)
-        else:
-            # Rounding that all rows share adds up in the column sums, but so do the values that carry it.
-            scale = max(norm(b.sketch[WIDTH]), math.sqrt(WIDTH) * found.norm)
-            share = norm(gap[WIDTH]) / scale if scale else 0.0
-            found.basis, found.distance = "sums", max(found.distance, share * found.norm)
-    elif not all("sketch" in entry or _has_values(*side) for entry, side in zip(entries, sides)):
-        found.basis = "stats"
-        if direct:
-            _from_stats(found, *entries)
+        _add_sketches(difference, a, b)
+    elif any(leaf.sketch is None and not _has_values(*side) for leaf, side in zip(leaves, sides)):
+        difference.basis = Basis.STATS
+        if is_direct:
+            _add_statistics(difference, *leaves)
     elif a.norm is None or b.norm is None:
         raise NoValueError("the fingerprints of these shards cannot be added up")
-    if direct and _bits_differ(*entries):
-        found.outside = int(found.discrete)
-    elif found.basis == "sketch" and found.error <= PRECISION:
-        found.distance = 0.0
-    if found.discrete and found.error > 10 * PRECISION:
-        found.outside = 1
-    elif bounds and not found.discrete:
-        found.outside = int(found.distance > bounds[1] * math.sqrt(found.size) + bounds[0] * found.norm)
-    return found
+    _apply_tolerances(difference, is_direct and _bits_differ(*leaves), bounds)
+    return difference

@@ -6,17 +6,17 @@ import math
 from dataclasses import dataclass
 
 from easy_debug.analysis.measuring.estimate import estimate
-from easy_debug.analysis.resharding.assembly import Assembly, Whole, entry_shape
+from easy_debug.analysis.resharding.assembly import Assembly, Fit, Whole
 from easy_debug.base.errors import DamagedError, EasyDebugError, NoValueError
-from easy_debug.tensors.difference import Advance, Bounds, Difference, measure
-from easy_debug.tensors.leaves import Entry, inline_value, is_exact, signature
+from easy_debug.schema.leaf import Leaf
+from easy_debug.tensors.difference import Advance, Basis, Bounds, Difference, measure
 from easy_debug.tensors.trees import numbers_as_array
 
 
 @dataclass(slots=True)
 class Task:
     # The ways in which source and baseline may fit together, the likeliest first.
-    fits: list[tuple[Assembly, Assembly]]
+    fits: list[Fit]
     bounds: Bounds | None = None
     # An error that no other fit needs to beat.
     good_enough: float = 0.0
@@ -33,27 +33,25 @@ class Result:
     damaged: bool = False
 
 
-def recorded_as_equal(a: Entry, b: Entry) -> Difference | None:
-    """Return what there is to know of two leaves whose index entries already say that they are equal."""
-    mark = signature(a)
-    if mark[1] is None or mark != signature(b) or not (is_exact(a) or a["stats"] == b["stats"]):
+def recorded_as_equal(a: Leaf, b: Leaf) -> Difference | None:
+    """Return what there is to know of two leaves whose index lines already say that they are equal."""
+    signature = a.signature
+    if signature[1] is None or signature != b.signature or not (a.is_exact or a.stats == b.stats):
         return None
-    stats = b.get("stats", {})
-    nans = stats.get("nan", 0) if "shape" in b else int(b["dtype"] == "float" and b["value"] == "nan")
-    basis = "values" if is_exact(a) else "sketch"
-    return Difference(size=math.prod(entry_shape(b)), norm=stats.get("norm") or 0.0, nans=nans, basis=basis)
+    basis = Basis.VALUES if a.is_exact else Basis.SKETCH
+    return Difference(size=b.size, norm=b.stats.norm or 0.0, nans=b.counts.nan, basis=basis)
 
 
 def settled_by_index(task: Task) -> Result | None:
     """Return the result of a task that needs no value read."""
     source, baseline = task.fits[0]
     plain = source.is_single and baseline.is_single and source.variants == baseline.variants == 1
-    equal = recorded_as_equal(source.entry, baseline.entry) if plain else None
+    equal = recorded_as_equal(source.leaf, baseline.leaf) if plain else None
     return Result(equal) if equal else None
 
 
-def _is_number(entry: Entry) -> bool:
-    return "shape" in entry or ("value" in entry and numbers_as_array(inline_value(entry)) is not None)
+def _is_number(leaf: Leaf) -> bool:
+    return leaf.is_tensor or (leaf.value is not None and numbers_as_array(leaf.inline_value()) is not None)
 
 
 def _of_others(source: Assembly, baseline: Assembly, variants: tuple[int, int]) -> Difference:
@@ -75,7 +73,7 @@ def difference_of(
     give_up: float = math.inf,
     advance: Advance | None = None,
 ) -> Difference:
-    a, b = source.leaves(variants[0])[0].entry, baseline.leaves(variants[1])[0].entry
+    a, b = source.leaves(variants[0])[0].leaf, baseline.leaves(variants[1])[0].leaf
     if source.is_single and baseline.is_single and (equal := recorded_as_equal(a, b)):
         return equal
     if not (_is_number(a) and _is_number(b)):
@@ -88,8 +86,8 @@ def difference_of(
     return estimate(source, baseline, variants, bounds)
 
 
-def badness(found: Difference) -> tuple[int, float, int]:
-    return found.nonfinite, found.distance, found.unequal
+def badness(difference: Difference) -> tuple[int, float, int]:
+    return difference.nonfinite, difference.distance, difference.unequal
 
 
 def run_task(task: Task, advance: Advance | None = None) -> Result:
@@ -100,21 +98,23 @@ def run_task(task: Task, advance: Advance | None = None) -> Result:
         give_up = best[1] if best and not best[0] else math.inf
         pairs = [(n, 0) for n in range(source.variants)] + [(0, n) for n in range(1, baseline.variants)]
         try:
-            found = {pair: difference_of(source, baseline, pair, task.bounds, give_up, advance) for pair in pairs}
-            closest = min(found.values(), key=badness)
+            by_variants = {
+                pair: difference_of(source, baseline, pair, task.bounds, give_up, advance) for pair in pairs
+            }
+            closest = min(by_variants.values(), key=badness)
             # Estimates that cannot tell two fits apart must not prefer the one that says less.
-            margin = 1.0 if closest.basis == "values" else 0.1
+            margin = 0.1 if closest.is_estimate else 1.0
             if best is not None and badness(closest)[:2] >= (best[0], best[1] * margin):
                 continue
-            best, worst = badness(closest), max(found, key=lambda pair: badness(found[pair]))
-            if found[worst].distance > give_up:
-                found[worst] = difference_of(source, baseline, worst, task.bounds)
+            best, worst = badness(closest), max(by_variants, key=lambda pair: badness(by_variants[pair]))
+            if by_variants[worst].distance > give_up:
+                by_variants[worst] = difference_of(source, baseline, worst, task.bounds)
         except NoValueError as error:
             result.trouble = str(error)
             continue
         except EasyDebugError as error:
             return Result(trouble=str(error), damaged=isinstance(error, DamagedError))
-        result = Result(found[worst], number, worst)
+        result = Result(by_variants[worst], number, worst)
         if closest.error <= task.good_enough:
             break
     return result

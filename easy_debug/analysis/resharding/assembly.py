@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from easy_debug.base.errors import NoValueError
+from easy_debug.schema.layouts import FlatShard, MeshShard
+from easy_debug.schema.leaf import Leaf
 from easy_debug.store.runs.value_files import StoredLeaf
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.fingerprint import as_array
-from easy_debug.tensors.leaves import Entry, signature
-from easy_debug.tensors.shards import Index, Layout, Positions, placed_parts
+from easy_debug.tensors.shards import Part, Positions, Region, placed_parts
 from easy_debug.tensors.trees import numbers_as_array
 
 
@@ -22,7 +23,7 @@ from easy_debug.tensors.trees import numbers_as_array
 class Copy:
     """A leaf, and the ranks that hold just these bits."""
 
-    leaf: StoredLeaf
+    stored: StoredLeaf
     ranks: list[int]
 
 
@@ -30,7 +31,7 @@ class Copy:
 class Tile:
     # Replicas. There are several only where they disagree.
     copies: list[Copy]
-    index: Index
+    region: Region
     weight: float = 1.0
     # Where the tile starts in a flat shard.
     offset: int | None = None
@@ -49,8 +50,9 @@ class Assembly:
     moved: frozenset[int] = frozenset()
 
     @property
-    def entry(self) -> Entry:
-        return self.tiles[0].copies[0].leaf.entry
+    def leaf(self) -> Leaf:
+        """The first piece's, which stands for all in dtype and kind."""
+        return self.tiles[0].copies[0].stored.leaf
 
     @property
     def variants(self) -> int:
@@ -66,51 +68,59 @@ class Assembly:
         return sorted({rank for tile in self.tiles for copy in tile.copies for rank in copy.ranks})
 
     def leaves(self, variant: int = 0) -> list[StoredLeaf]:
-        return [tile.copy(variant).leaf for tile in self.tiles]
+        return [tile.copy(variant).stored for tile in self.tiles]
 
 
-def entry_shape(entry: Entry) -> tuple[int, ...]:
-    return tuple(entry.get("shape", ()))
+# A source and a baseline of one shape.
+Fit = tuple[Assembly, Assembly]
 
 
-def single(leaf: StoredLeaf, rank: int) -> Assembly:
+def single(stored: StoredLeaf, rank: int) -> Assembly:
     """Return a leaf as the whole, whatever it may be a shard of."""
-    shape = entry_shape(leaf.entry)
-    return Assembly(shape, [Tile([Copy(leaf, [rank])], tuple(map(range, shape)))])
+    shape = stored.leaf.shape
+    return Assembly(shape, [Tile([Copy(stored, [rank])], tuple(map(range, shape)))])
 
 
 def _add_copies(copies: list[Copy], more: list[Copy]) -> list[Copy]:
-    by_mark = {signature(copy.leaf.entry): copy for copy in copies}
+    by_signature = {copy.stored.leaf.signature: copy for copy in copies}
     for copy in more:
-        mark = signature(copy.leaf.entry)
-        by_mark[mark] = Copy(by_mark[mark].leaf, by_mark[mark].ranks + copy.ranks) if mark in by_mark else copy
-    return list(by_mark.values())
+        known = by_signature.get(copy.stored.leaf.signature)
+        by_signature[copy.stored.leaf.signature] = Copy(known.stored, known.ranks + copy.ranks) if known else copy
+    return list(by_signature.values())
 
 
-def from_shards(shards: Sequence[tuple[StoredLeaf, int, Layout]]) -> Assembly | None:
-    """Join the shards of a DTensor or a flat parameter. None if they do not cover it."""
-    layout = shards[0][2]
-    placements = layout.get("placements", ())
-    terms = [(p[2:], size) for p, size in zip(placements, layout.get("mesh", ())) if p.startswith("P")]
+def _terms(layout: MeshShard | FlatShard) -> list[tuple[str, int]]:
+    """Return the op and the size of each axis of the mesh along which ranks hold terms."""
+    if isinstance(layout, FlatShard):
+        return []
+    return [
+        (placement.op, size) for placement, size in zip(layout.parsed_placements(), layout.mesh) if placement.op
+    ]
+
+
+def from_shards(shards: Sequence[tuple[StoredLeaf, int, MeshShard | FlatShard]]) -> Assembly | None:
+    """Join shards that say where they lie, each with its rank. None if they do not cover the whole."""
+    whole_shape, terms = shards[0][2].shape, _terms(shards[0][2])
     weight = 1 / math.prod(size for op, size in terms if op == "avg")
-    by_place: dict[Any, list[Tile]] = {}
-    for leaf, rank, its in shards:
-        if its["shape"] != layout["shape"]:
+    by_part: dict[Hashable, list[Tile]] = {}
+    for stored, rank, layout in shards:
+        if layout.shape != whole_shape:
             return None
-        shape = entry_shape(leaf.entry)
-        if its.get("coordinate", ()) is None or (0 in shape and 0 not in layout["shape"]):
+        shape = stored.leaf.shape
+        is_outside_mesh = isinstance(layout, MeshShard) and layout.coordinate is None
+        if is_outside_mesh or (0 in shape and 0 not in whole_shape):
             continue
-        where = its.get("offset", tuple(c for c, p in zip(its.get("coordinate", ()), placements) if p != "R"))
-        parts = placed_parts(its, shape)[1]
-        if any(offset is None and tuple(map(len, index)) != shape for index, offset in parts):
+        parts = placed_parts(layout, shape)[1]
+        if any(part.offset is None and part.shape != shape for part in parts):
             return None
-        for tile in by_place.setdefault(where, [Tile([], index, weight, offset) for index, offset in parts]):
-            tile.copies = _add_copies(tile.copies, [Copy(leaf, [rank])])
-    tiles = [tile for found in by_place.values() for tile in found]
-    covered = sum(math.prod(map(len, tile.index)) for tile in tiles)
-    if not tiles or covered != math.prod(layout["shape"]) * math.prod(size for _, size in terms):
+        key = layout.offset if isinstance(layout, FlatShard) else layout.part()
+        for tile in by_part.setdefault(key, [Tile([], part.region, weight, part.offset) for part in parts]):
+            tile.copies = _add_copies(tile.copies, [Copy(stored, [rank])])
+    tiles = [tile for of_part in by_part.values() for tile in of_part]
+    covered = sum(math.prod(map(len, tile.region)) for tile in tiles)
+    if not tiles or covered != math.prod(whole_shape) * math.prod(size for _, size in terms):
         return None
-    return Assembly(tuple(layout["shape"]), tiles, terms[0][0].replace("avg", "sum") if terms else None)
+    return Assembly(whole_shape, tiles, terms[0][0].replace("avg", "sum") if terms else None)
 
 
 def as_replicas(parts: Sequence[Assembly]) -> Assembly:
@@ -131,9 +141,9 @@ def side_by_side(parts: Sequence[Assembly], dim: int, places: Sequence[Positions
     tiles = []
     for part, positions in zip(parts, places):
         for tile in part.tiles:
-            inner = tile.index[dim]
+            inner = tile.region[dim]
             moved = positions[inner.start : inner.stop] if isinstance(inner, range) else as_array(positions)[inner]
-            tiles.append(replace(tile, index=(*tile.index[:dim], moved, *tile.index[dim + 1 :])))
+            tiles.append(replace(tile, region=(*tile.region[:dim], moved, *tile.region[dim + 1 :])))
     shape = list(parts[0].shape)
     shape[dim] = sum(map(len, places))
     return Assembly(tuple(shape), tiles, parts[0].op, parts[0].moved | {dim})
@@ -165,7 +175,7 @@ def _overlap(positions: Positions, wanted: slice | np.ndarray) -> tuple[Any, Any
     return (inner, outer) if len(inner) else None
 
 
-def mesh(cuts: Sequence[Any]) -> tuple[Any, ...]:
+def _open_grid(cuts: Sequence[Any]) -> tuple[Any, ...]:
     """Return an index that takes each cut along its own dim."""
     if sum(not isinstance(cut, slice) for cut in cuts) < 2:
         return tuple(cuts)
@@ -180,33 +190,32 @@ class Whole:
         self._loaded: dict[int, Dense] = {}
 
     def dense(self, tile: Tile) -> Dense:
-        leaf = tile.copy(self._variant).leaf
+        leaf = tile.copy(self._variant).stored
         if id(leaf) not in self._loaded:
             self._loaded[id(leaf)] = load_dense(leaf)
         dense = self._loaded[id(leaf)]
         if tile.offset is None:
             return dense
-        lengths = list(map(len, tile.index))
         dense.release()
-        return dense.like(dense.raw[tile.offset : tile.offset + math.prod(lengths)].reshape(lengths))
+        return dense.like(Part(tile.region, tile.offset).cut_from(dense.raw))
 
     def read(self, box: Any) -> np.ndarray:
         """`box` has a slice or an array of positions for each dim."""
         assembly = self._assembly
         if assembly.is_single:
-            return self.dense(assembly.tiles[0]).read(mesh(box))
+            return self.dense(assembly.tiles[0]).read(_open_grid(box))
         shape = tuple(cut.stop - cut.start if isinstance(cut, slice) else len(cut) for cut in box)
         out: np.ndarray | None = None
         seen = np.zeros(shape, bool) if assembly.op in ("max", "min") else None
         for tile in assembly.tiles:
-            cuts: list[Any] = [_overlap(positions, wanted) for positions, wanted in zip(tile.index, box)]
+            cuts: list[Any] = [_overlap(positions, wanted) for positions, wanted in zip(tile.region, box)]
             if None in cuts:
                 continue
-            values = self.dense(tile).read(mesh([cut[0] for cut in cuts]))
+            values = self.dense(tile).read(_open_grid([cut[0] for cut in cuts]))
             values = np.asarray(values * tile.weight) if tile.weight != 1 else values
             if out is None and values.shape == shape and not assembly.op and _all_slices(cuts):
                 return values
-            target = mesh([cut[1] for cut in cuts])
+            target = _open_grid([cut[1] for cut in cuts])
             out = np.zeros(shape, values.dtype) if out is None else out
             if seen is not None:
                 pick = np.maximum if assembly.op == "max" else np.minimum

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
@@ -13,56 +14,91 @@ import numpy as np
 from easy_debug.analysis.resharding import assembly
 from easy_debug.analysis.resharding.assembly import Assembly
 from easy_debug.base.selection import unpack_numbers
+from easy_debug.schema.layouts import FlatShard, Layout, MeshShard, Partial, Replicated, Shard
+from easy_debug.schema.roles import Role
 from easy_debug.store.runs.value_files import StoredLeaf
-from easy_debug.tensors.shards import Layout, Positions
+from easy_debug.tensors.shards import Positions
 
 Shape = tuple[int, ...]
-# A share of the batch, and a micro-batch of it.
-Cell = tuple[int, int]
-# The name of a common way to split a batch, or the rows that each cell was found to hold.
-BatchOrder = str | dict[Cell, np.ndarray]
-BATCH_ORDERS = ("rank by rank", "dealt to the ranks in turn", "micro-batch by micro-batch")
 _LIKE_A_PARAMETER = re.compile(r"grad|weight|bias|param", re.IGNORECASE)
+# As of fused projections: gate and up; query, key and value; the gates of an LSTM.
+_BLOCK_COUNTS = (2, 3, 4)
+_LARGEST_GUESSED_GRID = 64
+
+
+class Cell(NamedTuple):
+    """A data-parallel share of the batch, and a micro-batch of it."""
+
+    share: int
+    micro: int
+
+
+class CommonOrder(Enum):
+    BY_RANK = "rank by rank"
+    DEALT = "dealt to the ranks in turn"
+    BY_MICRO_BATCH = "micro-batch by micro-batch"
+
+
+# A common way to split a batch, or the rows that each cell was found to hold.
+BatchOrder = CommonOrder | dict[Cell, np.ndarray]
 
 
 class Piece(NamedTuple):
-    leaf: StoredLeaf
+    stored: StoredLeaf
     rank: int
     cell: Cell
     stage: int
-    # As declared. A DTensor's is in the leaf.
+    # As declared, or as the tensor told.
     layout: Layout | None
 
 
-class Join(NamedTuple):
-    """`kind` is same, cat, blocks, deal, batch, sum, mean, weighted, max or min."""
+class How(Enum):
+    SAME = "same"
+    CONCATENATED = "concatenated"
+    BLOCKS = "blocks"
+    INTERLEAVED = "interleaved"
+    BATCH = "batch"
+    SUM = "sum"
+    MEAN = "mean"
+    WEIGHTED_MEAN = "weighted mean"
+    MAX = "max"
+    MIN = "min"
 
-    kind: str
+
+_ALONG_A_DIM = (How.CONCATENATED, How.BLOCKS, How.INTERLEAVED, How.BATCH)
+
+
+class Join(NamedTuple):
+    how: How
     dim: int = 0
     blocks: int = 1
 
-    def words(self, over: str) -> str:
-        if self.kind == "same":
-            return ""
-        if self.kind in ("cat", "batch", "blocks", "deal"):
-            how = {"blocks": f" in {self.blocks} blocks", "deal": ", interleaved"}.get(self.kind, "")
-            return f"{over} joined along dim {self.dim}{how}"
-        return f"the {'mean' if self.kind == 'weighted' else self.kind} of {over}"
+    def describe(self, what: str) -> str:
+        if self.how in _ALONG_A_DIM:
+            manner = {How.BLOCKS: f" in {self.blocks} blocks", How.INTERLEAVED: ", interleaved"}.get(self.how, "")
+            return f"{what} joined along dim {self.dim}{manner}"
+        return f"the {'mean' if self.how is How.WEIGHTED_MEAN else self.how.value} of {what}"
+
+
+SAME = Join(How.SAME)
+
+
+def _can_lie_so(join: Join, sizes: list[int]) -> bool:
+    if join.how is How.BLOCKS:
+        return all(size % join.blocks == 0 and size != join.blocks for size in sizes)
+    if join.how is How.INTERLEAVED:
+        return sizes == sorted(sizes, reverse=True) and 2 <= sizes[0] <= sizes[-1] + 1
+    return True
 
 
 def _shape_after(join: Join, shapes: Sequence[Shape]) -> Shape | None:
     first, dim = shapes[0], join.dim
-    if join.kind not in ("cat", "batch", "blocks", "deal"):
+    if join.how not in _ALONG_A_DIM:
         return first if all(shape == first for shape in shapes) else None
-    if not 0 <= dim < len(first) or any(
-        len(shape) != len(first) or shape[:dim] + shape[dim + 1 :] != first[:dim] + first[dim + 1 :]
-        for shape in shapes
-    ):
+    if not 0 <= dim < len(first) or any(len(shape) != len(first) for shape in shapes):
         return None
     sizes = [shape[dim] for shape in shapes]
-    if join.kind == "blocks" and any(size % join.blocks or size == join.blocks for size in sizes):
-        return None
-    if join.kind == "deal" and (sizes != sorted(sizes, reverse=True) or sizes[0] > sizes[-1] + 1 or sizes[0] < 2):
+    if len({shape[:dim] + shape[dim + 1 :] for shape in shapes}) > 1 or not _can_lie_so(join, sizes):
         return None
     return (*first[:dim], sum(sizes), *first[dim + 1 :])
 
@@ -71,181 +107,229 @@ def _in_a_row(sizes: Sequence[int]) -> list[range]:
     return [range(stop - size, stop) for size, stop in zip(sizes, itertools.accumulate(sizes))]
 
 
-def _batch_places(order: BatchOrder, cells: Sequence[Cell], sizes: Sequence[int], rows: dict[Cell, int]) -> list:
-    """`rows` are the cells' batch sizes. A dim may hold a multiple of them, as when batch and time are one."""
-    counts = [rows.get(cell, size) for cell, size in zip(cells, sizes)]
-    each = sum(sizes) // (sum(counts) or 1)
-    if [count * each for count in counts] != list(sizes):
-        counts, each = list(sizes), 1
-    places: dict[Cell, Positions] = {}
+def _rows_of_cells(order: BatchOrder, counts: list[tuple[Cell, int]]) -> dict[Cell, Positions]:
+    """Return the rows of the whole batch that each cell holds. Empty if they simply follow each other."""
     if isinstance(order, dict):
-        places = {cell: order[cell] for cell in cells if cell in order}
-    elif order == BATCH_ORDERS[1]:
-        shares = sorted({share for share, _ in cells})
+        return dict(order)
+    rows: dict[Cell, Positions] = {}
+    if order is CommonOrder.DEALT:
+        shares = sorted({cell.share for cell, _ in counts})
         for number, share in enumerate(shares):
-            own = [(cell, count) for cell, count in zip(cells, counts) if cell[0] == share]
+            own = [(cell, count) for cell, count in counts if cell.share == share]
             for (cell, _), local in zip(own, _in_a_row([count for _, count in own])):
-                places[cell] = np.arange(local.start, local.stop) * len(shares) + number
-    elif order == BATCH_ORDERS[2]:
-        ranked = sorted(zip(cells, counts), key=lambda item: item[0][::-1])
-        places = dict(zip([cell for cell, _ in ranked], _in_a_row([count for _, count in ranked])))
-    found = [np.asarray(places.get(cell, ()), np.int64) for cell in cells]
-    if list(map(len, found)) != counts or not np.array_equal(
-        np.sort(np.concatenate(found)), np.arange(sum(counts))
-    ):
+                rows[cell] = np.arange(local.start, local.stop) * len(shares) + number
+    elif order is CommonOrder.BY_MICRO_BATCH:
+        ranked = sorted(counts, key=lambda item: (item[0].micro, item[0].share))
+        rows.update(zip([cell for cell, _ in ranked], _in_a_row([count for _, count in ranked])))
+    return rows
+
+
+def _batch_places(
+    order: BatchOrder, cells: Sequence[Cell], sizes: list[int], batch_sizes: dict[Cell, int]
+) -> Sequence[Positions]:
+    """A dim may hold a multiple of the batch size, as when batch and time are one."""
+    counts = [batch_sizes.get(cell, size) for cell, size in zip(cells, sizes)]
+    per_row = sum(sizes) // (sum(counts) or 1)
+    if [count * per_row for count in counts] != sizes:
+        counts, per_row = sizes, 1
+    rows_of = _rows_of_cells(order, list(zip(cells, counts)))
+    rows = [np.asarray(rows_of.get(cell, ()), np.int64) for cell in cells]
+    covers_batch = list(map(len, rows)) == counts and np.array_equal(
+        np.sort(np.concatenate(rows)), np.arange(sum(counts))
+    )
+    if not covers_batch:
         return _in_a_row(sizes)
-    return [(positions[:, None] * each + np.arange(each)).ravel() for positions in found]
+    return [(positions[:, None] * per_row + np.arange(per_row)).ravel() for positions in rows]
 
 
 @dataclass
 class Recipe:
-    """Join the ranks within each cell, then the cells."""
+    """Join the ranks within each cell by `inner`, then the cells by `outer`."""
 
     groups: list[list[Assembly]]
     cells: list[Cell]
     inner: Join
     outer: Join
     shape: Shape
-    declared: bool = False
+    is_declared: bool = False
 
     @property
     def name(self) -> tuple[int, Join, Join]:
         return len(self.groups), self.inner, self.outer
 
     @property
-    def inferred(self) -> str:
-        """What was assumed of the ranks beyond their being replicas or holding parts of the batch."""
-        inner = "" if self.declared or len(self.groups[0]) == 1 else self.inner.words("the ranks' values")
-        outer = "" if self.outer.kind == "batch" else self.outer.words("the parts of the batch")
-        return ", then ".join(filter(None, (inner, outer)))
+    def splits_batch(self) -> bool:
+        return self.outer.how is How.BATCH
 
-    def build(self, order: BatchOrder, rows: dict[Cell, int], scale: float = 1.0) -> Assembly:
-        parts = [self._join(self.inner, group, order, rows) for group in self.groups]
-        whole = self._join(self.outer, parts, order, rows)
+    @property
+    def is_certain(self) -> bool:
+        return len(self.groups) == 1 and (self.is_declared or len(self.groups[0]) == 1)
+
+    @property
+    def guesses(self) -> list[tuple[Join, str]]:
+        """What it assumes beyond ranks being replicas or holding parts of the batch, each with what is joined."""
+        guesses = []
+        if self.inner != SAME and not self.is_declared and len(self.groups[0]) > 1:
+            guesses.append((self.inner, "the ranks' values"))
+        if self.outer != SAME and not self.splits_batch:
+            guesses.append((self.outer, "the parts of the batch"))
+        return guesses
+
+    def build(self, order: BatchOrder, batch_sizes: dict[Cell, int], scale: float = 1.0) -> Assembly:
+        parts = [self._join(self.inner, group, order, batch_sizes) for group in self.groups]
+        whole = self._join(self.outer, parts, order, batch_sizes)
         return whole if scale == 1 else assembly.as_terms([whole], [scale])
 
-    def _join(self, join: Join, parts: list[Assembly], order: BatchOrder, rows: dict[Cell, int]) -> Assembly:
-        count = len(parts)
-        if count == 1:
+    def _join(
+        self, join: Join, parts: list[Assembly], order: BatchOrder, batch_sizes: dict[Cell, int]
+    ) -> Assembly:
+        if len(parts) == 1:
             return parts[0]
-        if join.kind == "same":
+        if join.how is How.SAME:
             return assembly.as_replicas(parts)
-        if join.kind in ("sum", "max", "min"):
-            return assembly.as_terms(parts, [1.0] * count, join.kind)
-        if join.kind in ("mean", "weighted"):
-            weights = [rows.get(cell, 1) for cell in self.cells] if join.kind == "weighted" else [1] * count
+        if join.how in (How.SUM, How.MAX, How.MIN):
+            return assembly.as_terms(parts, [1.0] * len(parts), join.how.value)
+        if join.how in (How.MEAN, How.WEIGHTED_MEAN):
+            weights = (
+                [1] * len(parts) if join.how is How.MEAN else [batch_sizes.get(cell, 1) for cell in self.cells]
+            )
             return assembly.as_terms(parts, [weight / sum(weights) for weight in weights])
         sizes = [part.shape[join.dim] for part in parts]
-        total = sum(sizes)
-        places: Sequence[Positions] = _in_a_row(sizes)
-        if join.kind == "batch":
-            places = _batch_places(order, self.cells, sizes, rows)
-        elif join.kind == "deal":
-            places = [np.arange(number, total, count) for number in range(count)]
-        elif join.kind == "blocks":
-            starts = np.arange(join.blocks)[:, None] * (total // join.blocks)
-            places = [
-                (starts + np.array(own, np.int64)).ravel() for own in _in_a_row([s // join.blocks for s in sizes])
-            ]
+        places = (
+            _batch_places(order, self.cells, sizes, batch_sizes) if join.how is How.BATCH else _places(join, sizes)
+        )
         return assembly.side_by_side(parts, join.dim, places)
 
 
+def _places(join: Join, sizes: list[int]) -> Sequence[Positions]:
+    total = sum(sizes)
+    if join.how is How.INTERLEAVED:
+        return [np.arange(number, total, len(sizes)) for number in range(len(sizes))]
+    if join.how is How.BLOCKS:
+        starts = np.arange(join.blocks)[:, None] * (total // join.blocks)
+        return [
+            (starts + np.array(own, np.int64)).ravel()
+            for own in _in_a_row([size // join.blocks for size in sizes])
+        ]
+    return _in_a_row(sizes)
+
+
 def _declared_join(layout: Layout | None, dims: int) -> Join | None:
-    if layout is None or layout.get("assumed"):
-        return None
-    if layout["kind"] == "shard":
-        return Join("cat", layout["dim"] % (dims or 1))
-    if layout["kind"] == "partial":
-        return Join(layout["op"].replace("avg", "mean"))
-    return Join("same") if layout["kind"] == "replicated" else None
+    if isinstance(layout, Shard):
+        return Join(How.CONCATENATED, layout.dim % (dims or 1))
+    if isinstance(layout, Partial):
+        return Join(How(layout.op.replace("avg", "mean")))
+    return SAME if isinstance(layout, Replicated) and not layout.assumed else None
 
 
-def _agree(parts: Sequence[Assembly]) -> bool:
-    return assembly.as_replicas(parts).variants == 1
+class _Grouping(NamedTuple):
+    """The pieces in groups of ranks that share a cell, and the join that is known to hold within each."""
+
+    groups: list[list[Assembly]]
+    cells: list[Cell]
+    known: Join | None
 
 
-def _grouped(pieces: Sequence[Piece], label: Sequence[object]) -> list[list[Piece]]:
-    groups: dict[object, list[Piece]] = {}
-    for piece, its in zip(pieces, label):
-        groups.setdefault((its, piece.cell[1]), []).append(piece)
+def _grouped(pieces: Sequence[Piece], labels: Sequence[Hashable]) -> list[list[Piece]]:
+    groups: dict[Hashable, list[Piece]] = {}
+    for piece, label in zip(pieces, labels):
+        groups.setdefault((label, piece.cell.micro), []).append(piece)
     return sorted(groups.values(), key=lambda group: (group[0].cell, group[0].stage, group[0].rank))
 
 
 def _singles(group: Sequence[Piece]) -> list[Assembly]:
-    return [assembly.single(piece.leaf, piece.rank) for piece in group]
+    return [assembly.single(piece.stored, piece.rank) for piece in group]
 
 
-def _layers(
-    pieces: Sequence[Piece], guess_grid: bool
-) -> Iterator[tuple[list[list[Assembly]], list[Cell], Join | None]]:
-    """Yield the pieces in groups of ranks that share a cell, with the join that is known for them."""
-    layout = pieces[0].layout
-    known = _declared_join(layout, len(assembly.entry_shape(pieces[0].leaf.entry)))
-    if all("mesh" in piece.leaf.entry.get("layout", ()) or "offset" in (piece.layout or ()) for piece in pieces):
-        layouts = [piece.leaf.entry.get("layout") or piece.layout or {} for piece in pieces]
-        groups = _grouped(pieces, [its.get("ranks", piece.stage) for piece, its in zip(pieces, layouts)])
-        wholes = [
-            assembly.from_shards([(p.leaf, p.rank, p.leaf.entry.get("layout") or p.layout or {}) for p in group])
-            for group in groups
-        ]
-        if all(wholes):
-            yield [[whole] for whole in wholes if whole], [group[0].cell for group in groups], Join("same")
+def _own_place(piece: Piece) -> MeshShard | FlatShard | None:
+    layout = piece.stored.leaf.layout
+    if isinstance(layout, MeshShard) and layout.mesh:
+        return layout
+    return piece.layout if isinstance(piece.layout, FlatShard) else None
+
+
+def _of_placed_shards(pieces: Sequence[Piece]) -> Iterator[_Grouping]:
+    labels = [
+        layout.ranks if isinstance(layout := _own_place(piece), MeshShard) else piece.stage for piece in pieces
+    ]
+    groups = _grouped(pieces, labels)
+    wholes = [assembly.from_shards([(p.stored, p.rank, _own_place(p)) for p in group]) for group in groups]  # type: ignore[misc]
+    if all(wholes):
+        yield _Grouping([[whole] for whole in wholes if whole], [group[0].cell for group in groups], SAME)
+
+
+def _declared_groups(pieces: Sequence[Piece]) -> list[list[Piece]]:
+    groups = _grouped(pieces, [(piece.layout and piece.layout.group) or piece.stage for piece in pieces])
+    for group in groups:
+        text = group[0].layout and group[0].layout.group
+        # Shards lie in the order in which the group names its ranks.
+        places = {rank: place for place, rank in enumerate(unpack_numbers(text))} if text else {}
+        group.sort(key=lambda piece: places.get(piece.rank, piece.rank))
+    return groups
+
+
+def _guessed_grids(groups: list[list[Piece]]) -> Iterator[_Grouping]:
+    """Ranks that nothing tells apart may be a grid, with neighbours sharing a part of the batch."""
+    cells, size = [group[0].cell for group in groups], len(groups[0])
+    is_one_share = len({cell.share for cell in cells}) == 1 and len(set(cells)) == len(cells)
+    if not is_one_share or size > _LARGEST_GUESSED_GRID or any(len(group) != size for group in groups):
         return
-    if known and layout:
-        groups = _grouped(pieces, [(piece.layout or {}).get("group", piece.stage) for piece in pieces])
-        for group in groups:
-            members = unpack_numbers((group[0].layout or {}).get("group", "")) if "group" in layout else ()
-            group.sort(key=lambda piece: members.index(piece.rank) if piece.rank in members else piece.rank)
-    else:
-        groups = _grouped(pieces, [(piece.stage, piece.cell[0]) for piece in pieces])
-    cells = [group[0].cell for group in groups]
-    yield list(map(_singles, groups)), cells, known
-    # Ranks that nothing tells apart may be a grid, with neighbours sharing a part of the batch.
-    size = len(groups[0])
-    if guess_grid and not known and len({cell[0] for cell in cells}) == 1 and size <= 64:
-        for width in (n for n in range(2, size) if size % n == 0 and all(len(g) == size for g in groups)):
-            grid = (
-                sorted(
-                    ((at // width, group[0].cell[1]), group[at : at + width])
-                    for group in groups
-                    for at in range(0, size, width)
-                )
-                if len(set(cells)) == len(cells)
-                else []
-            )
-            if grid:
-                yield [_singles(row) for _, row in grid], [cell for cell, _ in grid], None
+    for width in (width for width in range(2, size) if size % width == 0):
+        grid = {
+            Cell(start // width, cell.micro): _singles(group[start : start + width])
+            for cell, group in zip(cells, groups)
+            for start in range(0, size, width)
+        }
+        yield _Grouping([grid[cell] for cell in sorted(grid)], sorted(grid), None)
 
 
-def recipes(pieces: Sequence[Piece], phase: str, label: str, replicas_before: bool = False) -> list[Recipe]:
+def _groupings(pieces: Sequence[Piece]) -> Iterator[_Grouping]:
+    if all(map(_own_place, pieces)):
+        yield from _of_placed_shards(pieces)
+        return
+    known = _declared_join(pieces[0].layout, len(pieces[0].stored.leaf.shape))
+    groups = _declared_groups(pieces) if known else _grouped(pieces, [(p.stage, p.cell.share) for p in pieces])
+    yield _Grouping(list(map(_singles, groups)), [group[0].cell for group in groups], known)
+    if not known:
+        yield from _guessed_grids(groups)
+
+
+def _inner_joins(grouping: _Grouping, role: Role, dims: int, reductions: list[Join]) -> list[Join]:
+    if grouping.known or all(len(group) == 1 for group in grouping.groups):
+        return [grouping.known or SAME]
+    joins = [SAME, *(Join(How.CONCATENATED, dim) for dim in range(dims))]
+    if role is Role.DUMP or any(assembly.as_replicas(group).variants > 1 for group in grouping.groups):
+        joins += [join for join in reductions if join.how is not How.WEIGHTED_MEAN]
+    joins += [Join(How.BLOCKS, dim, blocks) for blocks in _BLOCK_COUNTS for dim in range(dims)]
+    return joins + [Join(How.INTERLEAVED, dim) for dim in range(dims)]
+
+
+def _reductions(grouping: _Grouping, role: Role) -> list[Join]:
+    is_scalar = all(part.shape in ((), (1,)) for group in grouping.groups for part in group)
+    means = [Join(How.MEAN), Join(How.WEIGHTED_MEAN)] if is_scalar and role is not Role.GRAD_OUTPUT else []
+    return [*means, Join(How.SUM)]
+
+
+def recipes(pieces: Sequence[Piece], role: Role, label: str, was_replicated: bool = False) -> list[Recipe]:
     """Return the ways worth trying, likeliest first. `label` is the leaf's name and path."""
-    dims = len(assembly.entry_shape(pieces[0].leaf.entry))
-    numeric = "shape" in pieces[0].leaf.entry or pieces[0].leaf.entry["dtype"] in ("int", "float")
-    is_state = phase in ("param", "grad", "buffer", "optimizer")
+    leaf = pieces[0].stored.leaf
     # A gradient that was never reduced is the sum or mean of the ranks', and must not pass as that.
-    reduces = numeric and not (
-        is_state or replicas_before or (phase == "dump" and _LIKE_A_PARAMETER.search(label))
-    )
-    found = []
-    for groups, cells, known in _layers(pieces, guess_grid=True):
-        scalar = all(part.shape in ((), (1,)) for group in groups for part in group)
-        terms = [Join("sum")] if reduces else []
-        means = [Join("mean")] if reduces and scalar and phase != "grad_output" else []
-        inners = [known or Join("same")]
-        if not known and any(len(group) > 1 for group in groups):
-            inners += [Join("cat", dim) for dim in range(dims)]
-            inners += [] if all(map(_agree, groups)) and phase != "dump" else means + terms
-            inners += [Join("blocks", dim, blocks) for blocks in (2, 3, 4) for dim in range(dims)]
-            inners += [Join("deal", dim) for dim in range(dims)]
-        for inner in inners:
-            shapes = [_shape_after(inner, [part.shape for part in group]) for group in groups]
-            if None in shapes:
+    is_reduced = role.traits.reduced or was_replicated or (role is Role.DUMP and _LIKE_A_PARAMETER.search(label))
+    may_be_terms = not is_reduced and (leaf.is_tensor or leaf.dtype in ("int", "float"))
+    along = How.CONCATENATED if role.traits.reduced else How.BATCH
+    ways = []
+    for grouping in _groupings(pieces):
+        groups, cells, known = grouping
+        reductions = _reductions(grouping, role) if may_be_terms else []
+        for inner in _inner_joins(grouping, role, len(leaf.shape), reductions):
+            joined = (_shape_after(inner, [part.shape for part in group]) for group in groups)
+            shapes = [shape for shape in joined if shape is not None]
+            if len(shapes) < len(groups):
                 continue
-            outers = [Join("same")]
+            outers = [SAME]
             if len(groups) > 1:
-                outers += [Join("cat" if is_state else "batch", dim) for dim in range(len(shapes[0] or ()))]
-                outers += means + [Join("weighted")] * bool(means) + terms
+                outers += [*(Join(along, dim) for dim in range(len(shapes[0]))), *reductions]
             for outer in outers:
-                if (shape := _shape_after(outer, shapes)) is not None:  # type: ignore[arg-type]
-                    found.append(Recipe(groups, cells, inner, outer, shape, known is not None))
-    return found
+                if (shape := _shape_after(outer, shapes)) is not None:
+                    ways.append(Recipe(groups, cells, inner, outer, shape, known is not None))
+    return ways

@@ -1,71 +1,45 @@
-"""What data-parallel ranks should not have in common: their batch, and their generator's state."""
-
 from __future__ import annotations
 
-import math
-from typing import Any
-
-from easy_debug.analysis.findings.finding import Finding, Outcome
-from easy_debug.analysis.timeline.topology import watcher_facts
-from easy_debug.base.selection import name_ranks
+from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
+from easy_debug.analysis.findings.finding import Cause, Kind
+from easy_debug.analysis.matching.data_parallel import DataParallelTwins
+from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.record import WITH_GRADIENTS, Record
+from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import Index
-from easy_debug.tensors.leaves import Entry, entry_type, is_constant, signature
+from easy_debug.store.runs.stored_record import StoredRecord
+
+_FEWEST_ELEMENTS = 4
 
 
-def _is_telling(entry: Entry) -> bool:
+def _is_telling(leaf: Leaf) -> bool:
     """A mask of ones, or a handful of labels, may well be equal by chance."""
-    return math.prod(entry.get("shape", ())) >= 4 and not is_constant(entry) and entry["dtype"] != "bool"
+    return leaf.size >= _FEWEST_ELEMENTS and not leaf.is_constant and leaf.dtype != "bool"
 
 
-class Sameness:
-    def __init__(self, outcome: Outcome):
-        self._outcome = outcome
-        self._facts: dict[Index, dict[str, Any]] = {}
-        self._seen: dict[Any, tuple[dict[str, Any], list[int]]] = {}
-        self._sizes: dict[Any, int] = {}
-        self._found: list[tuple[tuple[Any, ...], Finding]] = []
-        self._warned = False
+class DuplicateBatch(CheckRule):
+    code = "duplicate-batch"
+    kind = Kind.DUPLICATE
+    roles = frozenset({Role.INPUT})
+    across_ranks = True
+    summary = "Data-parallel ranks train on the same batch."
+    causes = "No DistributedSampler, an iterable dataset that is not split by rank, or the same seed for random batches."
+    ignore_if = "Ranks are meant to see the same data, as in a test that overfits one batch."
+    headline = "{ranks} see the same batch at step {step}"
+    advice = "data-parallel ranks must each read their own data; check the sampler and its seed"
+    follows_from = ("duplicate-batch",)
 
-    def take(self, index: Index, lines: list[dict[str, Any]]) -> None:
-        facts = self._facts.get(index) or self._facts.setdefault(index, watcher_facts(index))
-        if "data" not in facts:
-            return
-        for line in lines:
-            if line["phase"] == "rng" and facts.get("draws"):
-                leaves = [entry for entry in line["leaves"] if entry["path"] == facts["draws"]]
-            elif line["phase"] == "input" and line.get("root") == "train" and "layout" not in line:
-                leaves = line["leaves"] if any(map(_is_telling, line["leaves"])) else []
-            else:
-                continue
-            if leaves:
-                slot = (line["phase"], line["name"], line.get("micro", 0), facts["data"])
-                self._sizes[slot] = self._sizes.get(slot, 0) + 1
-                self._seen.setdefault((slot, *map(signature, leaves)), (line, []))[1].append(index.rank)
+    def __init__(self, check: Check):
+        super().__init__(check)
+        self._twins = DataParallelTwins(self.outcome)
 
-    def end_step(self, step: int) -> None:
-        self._outcome.compared += sum(size > 1 for size in self._sizes.values())
-        for line, ranks in self._seen.values():
-            if len(set(ranks)) > 1 and line["phase"] == "rng" and not self._warned:
-                self._warned = True
-                self._outcome.warn(
-                    f"{name_ranks(ranks)} have the same generator state (rng) at step {step}, so they draw the same "
-                    "dropout masks; seed each data-parallel rank differently"
-                )
-            elif len(set(ranks)) > 1 and line["phase"] == "input":
-                self._duplicate(step, line, ranks)
-        self._seen, self._sizes = {}, {}
+    def take(self, index: Index, records: list[Record]) -> None:
+        for record in records:
+            if record.root == WITH_GRADIENTS and record.layout is None and any(map(_is_telling, record.leaves)):
+                self._twins.add(StoredRecord(record, index), record.leaves)
 
-    def _duplicate(self, step: int, line: dict[str, Any], ranks: list[int]) -> None:
-        if len(self._found) >= 100:
-            self._outcome.total_findings += 1
-            return
-        entry = next(filter(_is_telling, line["leaves"]))
-        headline = f"{name_ranks(ranks)} see the same batch at step {step}"
-        finding = Finding("duplicate", headline, line["name"], entry["path"], "input", step, sorted(ranks))
-        finding.source, finding.tensor, finding.cause = line.get("source"), entry_type(entry), "data"
-        finding.details = ["data-parallel ranks must each read their own data; check the sampler and its seed"]
-        finding.consequence = bool(self._found)
-        self._found.append(((step, -1), finding))
-
-    def finish(self) -> list[tuple[tuple[Any, ...], Finding]]:
-        return self._found
+    def visit(self, step: Step) -> None:
+        for stored, ranks in self._twins.end_step():
+            finding = self.finding_in(step, stored, next(filter(_is_telling, stored.leaves)), ranks)
+            finding.cause = Cause.DATA
+            self.report(finding)

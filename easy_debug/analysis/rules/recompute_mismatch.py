@@ -1,75 +1,82 @@
-"""Finds an output that activation checkpointing did not reproduce."""
-
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
-from easy_debug.analysis.findings.finding import Finding, Outcome
-from easy_debug.analysis.judging.judge import JUMP
-from easy_debug.analysis.measuring import survey as explain
+from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
+from easy_debug.analysis.findings.evidence import EarlierType, Evidence
+from easy_debug.analysis.findings.finding import Cause, Kind
+from easy_debug.analysis.judging.ruling import JUMP
+from easy_debug.analysis.measuring import inspection
 from easy_debug.analysis.measuring.tasks import Task, run_task
 from easy_debug.analysis.resharding import assembly
+from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import Index
-from easy_debug.store.runs.recorded import Record
+from easy_debug.store.runs.stored_record import StoredRecord
+from easy_debug.store.runs.value_files import StoredLeaf
 from easy_debug.tensors import dtypes
-from easy_debug.tensors.leaves import Entry, entry_type, signature
+from easy_debug.tensors.difference import Basis
 
 
-class Recompute:
-    def __init__(self, outcome: Outcome):
-        self._outcome = outcome
-        self._found: dict[Any, tuple[tuple[Any, ...], Finding]] = {}
+class _Mismatch(NamedTuple):
+    stored: StoredRecord
+    leaf: Leaf
+    evidence: Evidence
+    error: float | None
+    ranks: set[int]
 
-    def take(self, index: Index, lines: list[dict[str, Any]]) -> None:
-        if not any(line["phase"] == "recompute" for line in lines):
+
+class RecomputeMismatch(CheckRule):
+    code = "recompute-mismatch"
+    kind = Kind.VALUE
+    roles = frozenset({Role.OUTPUT, Role.RECOMPUTE})
+    summary = "Activation checkpointing computed an output again, and got another one."
+    causes = "preserve_rng_state=False, a generator of the module's own, or state that the first pass changed, such as a cache."
+    ignore_if = "The output is a statistic that no gradient flows through."
+    headline = "the recomputed output of {name} differs from the first at step {step}"
+    advice = "its gradients are wrong; look for state or random numbers that checkpointing does not restore"
+    follows_from = ("recompute-mismatch",)
+
+    def __init__(self, check: Check):
+        super().__init__(check)
+        self._mismatches: dict[tuple[str, str], _Mismatch] = {}
+
+    def take(self, index: Index, records: list[Record]) -> None:
+        if not any(record.role is Role.RECOMPUTE for record in records):
             return
-        outputs: dict[tuple[str, str], list[tuple[Record, Entry]]] = {}
-        floor = 0.0
-        for line in lines:
-            for entry in line["leaves"] if line["phase"] in ("output", "recompute") else ():
-                floor = max(floor, dtypes.noise(entry["dtype"]), dtypes.noise(line.get("arithmetic")))
-                firsts = outputs.setdefault((line["name"], entry["path"]), [])
-                if line["phase"] == "output":
-                    firsts.append((Record(line, index), entry))
+        outputs: dict[tuple[str, str], list[StoredLeaf]] = {}
+        noise = 0.0
+        for record in records:
+            stored = StoredRecord(record, index)
+            for leaf in record.leaves:
+                noise = max(noise, dtypes.noise(leaf.dtype), dtypes.noise(record.arithmetic))
+                firsts = outputs.setdefault((record.name, leaf.path), [])
+                if record.role is Role.OUTPUT:
+                    firsts.append(stored.stored(leaf))
                 elif firsts:
-                    self._outcome.compared += 1
-                    if not any(signature(entry) == signature(first) for _, first in firsts):
-                        self._compare(Record(line, index), entry, firsts, JUMP * floor)
+                    self.outcome.compared += 1
+                    if not any(leaf.signature == first.leaf.signature for first in firsts):
+                        self._compare(stored, leaf, firsts, JUMP * noise)
 
-    def _compare(self, record: Record, entry: Entry, firsts: list[tuple[Record, Entry]], limit: float) -> None:
-        """The first pass may have run without gradients, and so with other kernels."""
-        again = assembly.single(record.stored(entry), record.rank)
-        fits = [
-            (again, assembly.single(r.stored(e), r.rank))
-            for r, e in firsts
-            if e.get("shape") == entry.get("shape")
-        ]
-        found = run_task(Task(fits)).difference
-        if fits and (found is None or (found.error <= limit and not found.discrete)):
-            if found is None or found.basis == "stats":
-                self._outcome.cannot_judge(
-                    f"the recomputed output of {record.name} has other bits, and no values to show how far"
-                )
+    def _compare(self, stored: StoredRecord, leaf: Leaf, firsts: list[StoredLeaf], limit: float) -> None:
+        """Hold it against the nearest of the module's outputs. They may have run without gradients, and so with other kernels."""
+        again, name = assembly.single(stored.stored(leaf), stored.rank), stored.record.name
+        fits = [(again, assembly.single(first, stored.rank)) for first in firsts if first.leaf.shape == leaf.shape]
+        difference = run_task(Task(fits)).difference
+        if fits and (difference is None or (difference.error <= limit and not difference.discrete)):
+            if difference is None or difference.basis is Basis.STATS:
+                self.cannot_judge(f"the recomputed output of {name} has other bits, and no values to show how far")
             return
-        key = (record.step, record.name, entry["path"])
-        if key in self._found:
-            self._found[key][1].ranks += [record.rank] * (record.rank not in self._found[key][1].ranks)
-        elif len(self._found) < 100:
-            headline = f"the recomputed output of {record.name} differs from the first at step {record.step}"
-            finding = Finding(
-                "value", headline, record.name, entry["path"], "recompute", record.step, [record.rank]
-            )
-            finding.source, finding.tensor, finding.cause = record.source, entry_type(entry), "recompute"
-            finding.rel_error = found.error if found else None
-            finding.details = [
-                explain.describe(found, again) if found else f"it was {entry_type(firsts[0][1])}",
-                "its gradients are wrong; look for state or random numbers that checkpointing does not restore",
-            ]
-            finding.consequence = bool(self._found)
-            self._found[key] = ((record.step, -0.5), finding)
+        if difference is None:
+            mismatch = _Mismatch(stored, leaf, EarlierType(firsts[0].leaf.type_name), None, set())
+        else:
+            mismatch = _Mismatch(stored, leaf, inspection.measured(difference, again), difference.error, set())
+        self._mismatches.setdefault((name, leaf.path), mismatch).ranks.add(stored.rank)
 
-    def end_step(self, step: int) -> None:
-        return
-
-    def finish(self) -> list[tuple[tuple[Any, ...], Finding]]:
-        return list(self._found.values())
+    def visit(self, step: Step) -> None:
+        for stored, leaf, evidence, error, ranks in self._mismatches.values():
+            finding = self.finding_in(step, stored, leaf, list(ranks))
+            finding.cause, finding.rel_error, finding.evidence = Cause.RECOMPUTE, error, [evidence]
+            self.report(finding)
+        self._mismatches = {}

@@ -1,164 +1,128 @@
-"""Goes back to the records of two ranks that disagree, and says how they do."""
-
 from __future__ import annotations
 
-import functools
-import math
-from typing import Any, NamedTuple
+from collections.abc import Hashable
 
-from easy_debug.analysis.commands.tally import EXPLAINED, explain_into
-from easy_debug.analysis.findings.finding import Finding, place
-from easy_debug.analysis.measuring import survey as explain
-from easy_debug.analysis.measuring.tasks import Result, Task, run_task
-from easy_debug.analysis.options import Options
-from easy_debug.analysis.resharding import assembly
-from easy_debug.analysis.timeline.completeness import code_at
-from easy_debug.base.errors import EasyDebugError
-from easy_debug.base.selection import Selection
-from easy_debug.store.runs.recorded import Record
-from easy_debug.store.runs.run import Run, StepReader
+from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
+from easy_debug.analysis.findings.evidence import DigestsDiffer, FirstApart, JobNumber, RanksApart, TypesDiffer
+from easy_debug.analysis.findings.finding import Cause, Finding, Kind
+from easy_debug.analysis.findings.position import Tier
+from easy_debug.analysis.matching.ranks import PeerGroup, Relation
+from easy_debug.analysis.matching.witnesses import Spot
+from easy_debug.analysis.measuring import inspection
+from easy_debug.schema.leaf import Signature
+from easy_debug.schema.roles import Role
 from easy_debug.tensors import dtypes
-from easy_debug.tensors.dense import Dense
-from easy_debug.tensors.leaves import Entry, entry_type, is_constant
+from easy_debug.tensors.difference import Basis, Difference
+from easy_debug.tensors.digest import odd_ranks
 
 _CAUSES = {
-    "param": (
-        "weights",
-        "a parameter came apart first: the ranks did not make the same update, or something changed it",
-    ),
-    "buffer": ("weights", "a buffer came apart first"),
-    "grad": (
-        "gradient",
-        "a gradient came apart first: it was not reduced, or was changed afterwards on some ranks",
-    ),
-    "optimizer": ("learning_rate", "the learning rate, or another setting of the optimizer, came apart first"),
+    Role.PARAM: Cause.WEIGHTS,
+    Role.BUFFER: Cause.WEIGHTS,
+    Role.GRAD: Cause.GRADIENT,
+    Role.OPTIMIZER: Cause.LEARNING_RATE,
 }
 
 
-class Spot(NamedTuple):
-    """Where a leaf is in the run."""
+class ReplicaMismatch(CheckRule):
+    code = "replica-mismatch"
+    kind = Kind.REPLICA
+    across_ranks = True
+    summary = "Ranks that should hold the same bits do not."
+    causes = (
+        "A gradient that was not reduced, clipping or an update on some ranks only, other seeds or learning rates, "
+        "or faulty hardware. A dump that never agreed may just be each rank's own."
+    )
+    ignore_if = (
+        "The value is local to each rank, or sharded. Saying so with --layout keeps the rule on for the rest."
+    )
+    follows_from = ("replica-mismatch", "duplicate-value", "missing-on-rank")
 
-    step: int
-    name: tuple[str, str, str | None]
-    leaf: str
-    # Which of the name's calls in the step it is, by rank. Ranks not listed are as the first.
-    numbers: dict[int, int]
-    source: str | None
+    def __init__(self, check: Check):
+        super().__init__(check)
+        self._last_equal: dict[Hashable, int] = {}
+        self._never_agreed: set[Hashable] = set()
 
-    @property
-    def place(self) -> str:
-        return place(self.name[0], self.name[1], self.leaf)
+    def visit(self, step: Step) -> None:
+        for group in step.matched.groups:
+            if group.relation is Relation.DISTINCT:
+                continue
+            spot = group.spot
+            key = spot.name, spot.leaf, group.label
+            if len(group.ranks) == 1:
+                if key not in self._last_equal:
+                    self.outcome.charts.name(spot.site, spot.leaf)
+                self._last_equal[key] = step.number
+                continue
+            signatures = self._signatures(group)
+            if len(set(signatures.values())) > 1:
+                self._report_apart(step, group, signatures, self._last_equal.get(key))
+            else:
+                self.outcome.note_inexact(spot.place, step.number)
+                self._last_equal[key] = step.number
 
-    def finding(self, kind: str, headline: str, ranks: list[int]) -> Finding:
-        return Finding(kind, headline, self.name[1], self.leaf, self.name[0], self.step, ranks, source=self.source)
+    def _signatures(self, group: PeerGroup) -> dict[int, Signature]:
+        """Return each rank's. Those within a tolerance that the user gave count as the commonest."""
+        same_as = {signature: signature for signature in group.ranks}
+        if self.options.bounds or self.options.tolerances:
+            common = max(group.ranks, key=lambda signature: len(group.ranks[signature]))
+            for signature, ranks in group.ranks.items():
+                _, result = self.check.witnesses.measure(group.spot, (ranks[-1], group.ranks[common][-1]))
+                if result.difference and self._is_tolerated(group.spot, result.difference):
+                    same_as[signature] = common
+        return {rank: same_as[signature] for signature, ranks in group.ranks.items() for rank in ranks}
 
-
-def _sum_of_bits(dense: Dense) -> int:
-    """Exact, and the same in any order of the elements."""
-    unsigned = f"u{min(dense.raw.itemsize, 8)}"
-    return sum(int(chunk.view(unsigned).sum(dtype="u8")) for chunk in dense.raw_chunks()) % 2**64
-
-
-class Disagreement:
-    def __init__(self, run: Run, options: Options):
-        self._run, self._options = run, options
-        self._promised: dict[int, tuple[Finding, Spot, tuple[int, int]]] = {}
-        self._records = functools.lru_cache(maxsize=8)(self._read)
-
-    def _read(self, step: int, rank: int) -> dict[Any, list[Record]]:
-        found: dict[Any, list[Record]] = {}
-        for index, lines in StepReader(self._run, [step], Selection.of(rank), self._options.attempt).read(step):
-            for line in lines:
-                if "skipped" not in line:
-                    found.setdefault(
-                        (line["phase"], line["name"], "eval" if "eval" in line else index.worker), []
-                    ).append(Record(line, index))
-        return found
-
-    def _leaf(self, spot: Spot, rank: int) -> tuple[Record, Entry]:
-        record = self._records(spot.step, rank)[spot.name][
-            spot.numbers.get(rank, next(iter(spot.numbers.values())))
-        ]
-        return record, next(entry for entry in record.leaves if entry["path"] == spot.leaf)
-
-    def _measure(self, spot: Spot, ranks: tuple[int, int]) -> tuple[Task, Result]:
-        found = [(rank, *self._leaf(spot, rank)) for rank in ranks]
-        a, b = (assembly.single(record.stored(entry), rank) for rank, record, entry in found)
-        task = Task([(a, b)], self._options.bounds)
-        return task, run_task(task) if a.shape == b.shape else Result()
-
-    def is_constant(self, spot: Spot, rank: int) -> bool:
-        return is_constant(self._leaf(spot, rank)[1])
-
-    def is_rearranged(self, spot: Spot, marks: dict[int, Any]) -> bool:
-        """Whether two ranks hold the same numbers in another order, as shards do not by chance."""
-        ranks = list({mark: rank for rank, mark in marks.items()}.values())[:2]
-        found = [self._leaf(spot, rank) for rank in ranks]
-        a, b = (entry.get("stats", {}) for _, entry in found)
-        entry = found[0][1]
-        if entry_type(entry) != entry_type(found[1][1]) or not a.get("norm") or not dtypes.noise(entry["dtype"]):
+    def _is_tolerated(self, spot: Spot, difference: Difference) -> bool:
+        if difference.nonfinite or difference.discrete or difference.basis is Basis.STATS:
             return False
-        if (a.get("min"), a.get("max")) != (b.get("min"), b.get("max")):
-            return False
-        try:
-            values = [assembly.load_dense(record.stored(its)) for record, its in found]
-            return _sum_of_bits(values[0]) == _sum_of_bits(values[1])
-        except EasyDebugError:
-            slack = 1e-6 * a["norm"] / math.sqrt(math.prod(entry["shape"]))
-            means = abs((a.get("mean") or 0) - (b.get("mean") or 0)) <= slack
-            return means and math.isclose(a["norm"], b.get("norm") or 0, rel_tol=2e-6)
+        limit = self.options.tolerance(spot.site.name, spot.leaf)
+        if limit is not None:
+            return difference.error <= limit
+        return self.options.bounds is not None and not difference.outside
 
-    def within_tolerance(self, spot: Spot, marks: dict[int, Any]) -> dict[int, Any]:
-        """Give the commonest digest to the ranks that are within the user's tolerance of it."""
-        owners = {mark: rank for rank, mark in marks.items()}
-        common = max(owners, key=list(marks.values()).count)
-        limit, close = self._options.tolerance(spot.name[1], spot.leaf), set()
-        for mark, rank in owners.items():
-            found = self._measure(spot, (rank, owners[common]))[1].difference
-            if found and not (found.nonfinite or found.discrete or found.basis == "stats"):
-                within = found.error <= limit if limit is not None else self._options.bounds and not found.outside
-                close.update([mark] if within else [])
-        return {rank: common if mark in close else mark for rank, mark in marks.items()}
-
-    def promise(self, finding: Finding, spot: Spot, ranks: tuple[int, int]) -> None:
-        """Note what it takes to explain a finding, should it turn out to be among the first."""
-        if len(self._promised) < 20_000 or not finding.never_agreed and len(self._promised) < 40_000:
-            self._promised[id(finding)] = (finding, spot, ranks)
-
-    def explain(self, findings: list[Finding]) -> None:
-        for number, finding in enumerate(findings[:EXPLAINED]):
-            if id(finding) in self._promised:
-                self._explain(*self._promised[id(finding)])
-                if not number and finding.phase in _CAUSES:
-                    finding.cause, sentence = _CAUSES[finding.phase]
-                    finding.details.append(sentence)
-
-    def _explain(self, finding: Finding, spot: Spot, ranks: tuple[int, int]) -> None:
-        (record, a), (_, b) = (self._leaf(spot, rank) for rank in ranks)
-        finding.tensor, finding.source = entry_type(a), record.source
-        finding.code = code_at(record.index, record.source)
-        if entry_type(a) != entry_type(b):
-            finding.details.append(
-                f"{entry_type(a)} on rank {ranks[0]} against {entry_type(b)} on rank {ranks[1]}"
+    def _report_apart(
+        self, step: Step, group: PeerGroup, signatures: dict[int, Signature], last_equal: int | None
+    ) -> None:
+        spot, odd = group.spot, odd_ranks(signatures)
+        never_agreed = group.relation is Relation.ASSUMED and last_equal is None and spot.role.traits.freeform
+        if never_agreed and (spot.name, spot.leaf) in self._never_agreed:
+            return
+        others = sorted(signatures.keys() - set(odd))
+        if others:
+            first, second = odd[0], others[0]
+        else:
+            first, second = next(rank for rank in odd if signatures[rank] != signatures[odd[0]]), odd[0]
+        finding = self.finding_at(step.position_at(spot, first), spot, odd)
+        finding.last_equal, finding.compared_ranks = last_equal, (first, second)
+        finding.evidence.append(RanksApart(others, (spot.call_on(first), spot.call_on(second))))
+        if never_agreed:
+            self._never_agreed.add((spot.name, spot.leaf))
+            finding.position = finding.position.demoted(
+                Tier.NEVER_AGREED if others else Tier.NEVER_AGREED_NOR_MOST
             )
-        task, result = self._measure(spot, ranks)
-        if (found := result.difference) is not None:
-            finding.rel_error = found.reported_error
-            finding.estimated = found.basis != "values"
-            text = explain.describe(found, task.fits[0][0])
-            finding.details.append(
-                f"the digests differ; relative error {found.error:.2g}: {text}" if finding.estimated else text
-            )
-            start = len(finding.details)
-            explain_into(
-                finding,
-                task.fits[0],
-                result,
-                min(1e-5 * found.norm, 0.1 * found.distance),
-                {self._run.world_size: "the world size"},
-            )
-            for at in range(start, len(finding.details)):
-                renamed = finding.details[at].replace("the source", f"rank {ranks[0]}'s value")
-                finding.details[at] = renamed.replace("the baseline", f"rank {ranks[1]}'s")
+        elif signatures[first][2] != signatures[second][2]:
+            finding.kind = Kind.SHAPE
+        self.report(finding)
+
+    def elaborate(self, finding: Finding) -> None:
+        apart, ranks, site = finding.evidence[0], finding.compared_ranks, finding.site
+        assert isinstance(apart, RanksApart) and ranks is not None
+        spot = Spot(
+            finding.position.step, (site.role, site.name, site.lane), finding.leaf, dict(zip(ranks, apart.calls))
+        )
+        stored, _ = self.check.witnesses.leaf(spot, ranks[0])
+        fit, result = self.check.witnesses.measure(spot, ranks)
+        odd_type, other_type = (side.leaf.type_name for side in fit)
+        finding.type_name, finding.source, finding.source_text = odd_type, stored.record.source, stored.source_text
+        if odd_type != other_type:
+            finding.evidence.append(TypesDiffer(odd_type, other_type))
+        if (difference := result.difference) is not None:
+            measured = inspection.measured(difference, fit[0])
+            finding.rel_error, finding.estimated = difference.reported_error, difference.is_estimate
+            finding.evidence.append(DigestsDiffer(measured) if difference.is_estimate else measured)
+            allowed = min(dtypes.noise("float32") * difference.norm, 0.1 * difference.distance)
+            inspection.inspect(finding, fit, result, allowed, {self.check.run.world_size: JobNumber.WORLD_SIZE})
         elif result.trouble:
-            finding.details.append(f"the digests differ, and the values cannot be read: {result.trouble}")
+            finding.evidence.append(DigestsDiffer(None, result.trouble))
+        if site.role in _CAUSES and finding.position == self.ranking.earliest(*self.follows_from):
+            finding.cause = _CAUSES[site.role]
+            finding.evidence.append(FirstApart())

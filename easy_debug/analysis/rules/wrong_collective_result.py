@@ -1,141 +1,97 @@
-"""Checks what came out of each collective against what went in, where a run recorded both."""
-
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
-from easy_debug.analysis.findings.finding import Finding, Outcome
-from easy_debug.analysis.judging.judge import JUMP
-from easy_debug.analysis.measuring import survey as explain
+from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
+from easy_debug.analysis.findings.evidence import NotContiguous, WrongResult
+from easy_debug.analysis.findings.finding import Cause, Kind
+from easy_debug.analysis.findings.position import Moment
+from easy_debug.analysis.judging.ruling import JUMP
+from easy_debug.analysis.matching.collective_results import Expectation, Operands, expectations
+from easy_debug.analysis.measuring import inspection
 from easy_debug.analysis.measuring.tasks import Task, run_task
 from easy_debug.analysis.resharding import assembly
-from easy_debug.analysis.resharding.assembly import Assembly
 from easy_debug.base.errors import EasyDebugError
-from easy_debug.base.selection import name_ranks, unpack_numbers
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import Index
-from easy_debug.store.runs.recorded import Record
-from easy_debug.store.runs.value_files import StoredLeaf
+from easy_debug.store.runs.stored_record import StoredRecord
 from easy_debug.tensors import dtypes
-from easy_debug.tensors.dense import Dense
-from easy_debug.tensors.leaves import entry_type
-
-# The leaves of one call on each rank, by paths such as `in.0` and `out.1`.
-Leaves = dict[int, dict[str, Assembly]]
+from easy_debug.tensors.difference import Difference
 
 
-def _flat(whole: Assembly, part: int = 0, parts: int = 1) -> Assembly:
-    """Return a tensor flattened, or one of its equal parts. This needs its values."""
-    dense = assembly.load_dense(whole.leaves()[0])
-    size = dense.size // parts
-    piece: Dense = dense.like(dense.raw.reshape(-1)[part * size : (part + 1) * size])
-    return assembly.single(StoredLeaf({"dtype": dense.dtype, "shape": [size]}, None, value=piece), whole.ranks[0])
+class _Call(NamedTuple):
+    records: dict[int, StoredRecord]
+    operands: Operands
 
 
-def _reduced(terms: list[Assembly], how: str) -> Assembly | None:
-    weights = [1 / len(terms) if how == "avg" else 1.0] * len(terms)
-    return (
-        assembly.as_terms(terms, weights, how.replace("avg", "sum"))
-        if how in ("sum", "avg", "max", "min")
-        else None
-    )
+def _call_key(record: Record, rank: int) -> Hashable:
+    """Return what the members' records of one call have in common."""
+    if record.tag is None:
+        return record.group, record.members, record.number
+    route = (rank, record.peer) if record.name == "send" else (record.peer, rank)
+    return record.group, record.members, record.number, route, record.tag
 
 
-def _expectations(
-    line: dict[str, Any], leaves: Leaves, rank: int
-) -> Iterator[tuple[Assembly, Assembly | None, list[Assembly]]]:
-    """Yield each output of a rank, what it should be, and the terms that were added up for that."""
-    op, members = line["name"], unpack_numbers(line["members"])
-    me = members.index(rank)
-    for path, out in leaves[rank].items():
-        if not path.startswith("out."):
-            continue
-        number = int(path[4:])
-        if op in ("all_reduce", "all_reduce_coalesced") or (op == "reduce" and rank == line["root"]):
-            terms = [leaves[r][f"in.{number}"] for r in members]
-            yield out, _reduced(terms, line["reduce"]), terms
-        elif op == "reduce_scatter":
-            terms = [leaves[r][f"in.{me}"] for r in members]
-            yield out, _reduced(terms, line["reduce"]), terms
-        elif op == "reduce_scatter_tensor":
-            terms = [_flat(leaves[r]["in.0"], me, len(members)) for r in members]
-            yield _flat(out), _reduced(terms, line["reduce"]), terms
-        elif op in ("broadcast", "scatter", "recv"):
-            sender = line["peer"] if op == "recv" else line["root"]
-            yield out, leaves[sender][f"in.{me if op == 'scatter' else number}"], []
-        elif op in ("all_gather", "gather", "all_to_all"):
-            yield out, leaves[members[number]][f"in.{me if op == 'all_to_all' else 0}"], []
-        elif op == "all_gather_into_tensor":
-            yield from ((_flat(out, n, len(members)), _flat(leaves[r]["in.0"]), []) for n, r in enumerate(members))
+def _is_wrong(difference: Difference, expected: Expectation) -> bool:
+    if not difference.is_estimate and (difference.discrete or not expected.terms):
+        return difference.unequal > 0
+    if difference.discrete:
+        return difference.outside > 0
+    # Terms may cancel, so their own size sets the rounding.
+    scale = max([difference.norm, *(term.leaf.stats.norm or 0 for term in expected.terms)])
+    rounding = JUMP * dtypes.noise(expected.output.leaf.dtype) * math.sqrt(len(expected.terms))
+    return difference.distance > max(rounding, dtypes.noise("float32")) * scale
 
 
-class Reductions:
-    def __init__(self, outcome: Outcome):
-        self._outcome = outcome
-        self._calls: dict[Any, dict[int, tuple[Record, dict[str, Assembly]]]] = {}
-        self._found: list[tuple[tuple[Any, ...], Finding]] = []
+class WrongCollectiveResult(CheckRule):
+    code = "wrong-collective-result"
+    kind = Kind.COLLECTIVE
+    roles = frozenset({Role.COLLECTIVE})
+    summary = "What came out of a collective is not what its inputs give. It needs watch_collectives(level=...)."
+    causes = "A tensor that is not contiguous, a buffer that was changed while the call ran, or a faulty link or device."
+    ignore_if = "The backend compresses what it sends."
+    headline = "{name} gave {ranks} a wrong result at step {step}"
 
-    def take(self, index: Index, lines: list[dict[str, Any]]) -> None:
-        for line in lines:
-            if line["phase"] == "collective":
-                record = Record(line, index)
-                channel = (*sorted((index.rank, line.get("peer") or 0)), line["tag"]) if "tag" in line else ()
-                sender = index.rank if line["name"] == "send" else line.get("peer")
-                by_rank = self._calls.setdefault(
-                    (line["group"], line["members"], channel, sender, line["number"]), {}
-                )
-                leaves = by_rank.setdefault(index.rank, (record, {}))[1]
-                leaves.update(
-                    {entry["path"]: assembly.single(record.stored(entry), index.rank) for entry in record.leaves}
-                )
+    def __init__(self, check: Check):
+        super().__init__(check)
+        self._calls: dict[Hashable, _Call] = {}
 
-    def end_step(self, step: int) -> None:
-        calls, self._calls = self._calls, {}
-        for by_rank in calls.values():
-            leaves = {rank: found for rank, (_, found) in by_rank.items()}
-            wrong = {
-                rank: details for rank, (record, _) in by_rank.items() if (details := self._check(record, leaves))
-            }
-            if wrong and len(self._found) < 100:
-                record = by_rank[min(wrong)][0]
-                headline = f"{record.name} gave {name_ranks(wrong)} a wrong result at step {step}"
-                finding = Finding("collective", headline, record.name, "", "collective", step, sorted(wrong))
-                finding.source, finding.cause = record.source, "wrong_result"
-                finding.tensor, finding.rel_error, finding.details = wrong[min(wrong)]
-                self._found.append(((step, -2.5), finding))
+    def take(self, index: Index, records: list[Record]) -> None:
+        for record in records:
+            stored, rank = StoredRecord(record, index), index.rank
+            call = self._calls.setdefault(_call_key(record, rank), _Call({}, {}))
+            call.records.setdefault(rank, stored)
+            operands = call.operands.setdefault(rank, {})
+            operands.update({leaf.path: assembly.single(stored.stored(leaf), rank) for leaf in record.leaves})
 
-    def _check(self, record: Record, leaves: Leaves) -> tuple[str, float, list[str]] | None:
+    def _wrong_outputs(self, stored: StoredRecord, operands: Operands) -> Iterator[tuple[Expectation, Difference]]:
         try:
-            for out, expected, terms in _expectations(record.line, leaves, record.rank):
-                found = (
-                    run_task(Task([(out, expected)])).difference
-                    if expected and expected.shape == out.shape
-                    else None
-                )
-                if found is None:
-                    continue
-                self._outcome.compared += 1
-                # Terms may cancel, so their own size sets the rounding.
-                scale = max([found.norm, *(term.entry.get("stats", {}).get("norm") or 0 for term in terms)])
-                allowed = JUMP * dtypes.noise(out.entry["dtype"]) * scale * len(terms) ** 0.5
-                exact = found.discrete or not terms
-                if found.basis == "values" and exact:
-                    is_wrong = found.unequal > 0
-                else:
-                    is_wrong = (
-                        bool(found.outside) if found.discrete else found.distance > max(allowed, 1e-5 * scale)
-                    )
-                if is_wrong:
-                    what = f"the {record.line['reduce']} of the inputs" if terms else "what was sent"
-                    details = [f"the output is not {what}: {explain.describe(found, out)}"]
-                    if record.line.get("strided"):
-                        details.append(
-                            "the tensor is not contiguous, which this backend ignores; pass tensor.contiguous()"
-                        )
-                    return entry_type(out.entry), found.error, details
+            for expected in expectations(stored.record, operands, stored.rank):
+                difference = run_task(Task([(expected.output, expected.value)])).difference
+                if difference is not None:
+                    self.outcome.compared += 1
+                    if _is_wrong(difference, expected):
+                        yield expected, difference
         except (KeyError, ValueError, EasyDebugError):
-            pass  # A rank's part was not recorded, or the calls do not match, which the logs show.
-        return None
+            return  # A rank's part was not recorded, or the calls do not match, which the logs show.
 
-    def finish(self) -> list[tuple[tuple[Any, ...], Finding]]:
-        return self._found
+    def visit(self, step: Step) -> None:
+        calls, self._calls = self._calls, {}
+        for records, operands in calls.values():
+            outputs = {rank: next(self._wrong_outputs(stored, operands), None) for rank, stored in records.items()}
+            wrong = {rank: output for rank, output in outputs.items() if output}
+            if not wrong:
+                continue
+            stored, (expected, difference) = records[min(wrong)], wrong[min(wrong)]
+            finding = self.finding_in(step, stored, expected.output.leaf, list(wrong))
+            # The call is to blame and not one leaf of it, ahead of any record that its result reached.
+            finding.leaf, finding.position = "", finding.position._replace(moment=Moment.BEFORE_RECORDS)
+            finding.cause, finding.rel_error = Cause.WRONG_RESULT, difference.error
+            reduction = stored.record.reduce if expected.terms else None
+            finding.evidence.append(WrongResult(reduction, inspection.measured(difference, expected.output)))
+            if stored.record.strided:
+                finding.evidence.append(NotContiguous())
+            self.report(finding)

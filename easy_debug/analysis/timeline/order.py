@@ -2,83 +2,146 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
+import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
+from easy_debug.schema.record import EVAL_LANE, Record, Site
+from easy_debug.schema.roles import PASS_ROLES, Role, StepPart
 from easy_debug.store.runs.index import Index
-from easy_debug.store.runs.recorded import Record
+from easy_debug.store.runs.stored_record import StoredRecord
 
-K = TypeVar("K", bound=Hashable)
-PASSES = ("input", "output", "recompute", "grad_output")
+Item = TypeVar("Item", bound=Hashable)
+# Each rank's records of one step, in the order in which they ran.
+ByRank = dict[int, dict[Site, StoredRecord]]
+# The start of a `Site`: role, name and lane. A plain tuple, since a scan makes one for every record.
+Name = tuple[Role, str, str]
 _MOST_CELLS = 500_000
 
 
-class Key(NamedTuple):
-    """What makes records of one step counterparts, on any rank of any run."""
-
-    phase: str
-    name: str
-    # A DataLoader worker's name, or "eval" for a forward pass without gradients.
-    lane: str
-    micro: int
-    call: int
-
-
-def keyed(
-    writers: Iterable[tuple[Index, list[dict[str, Any]]]], rename: Callable[[str], str] = str
-) -> dict[int, dict[Key, Record]]:
-    """Return each rank's records in the order in which they ran."""
-    by_rank: dict[int, dict[Key, Record]] = {}
-    counts: dict[Any, int] = {}
-    for index, lines in writers:
-        records = by_rank.setdefault(index.rank, {})
-        for line in lines:
-            lane = index.worker or ("eval" if line.get("eval") else "")
-            key = Key(line["phase"], rename(line["name"]), lane, line.get("micro", 0), line.get("call", 0))
-            if key.phase not in PASSES:
-                group = (index.rank, key[:4])
-                counts[group] = counts.get(group, -1) + 1
-                key = key._replace(call=counts[group])
-            while key in records:
-                key = key._replace(call=key.call + 1)
-            records[key] = Record(line, index)
+def by_site(writers: Iterable[tuple[Index, list[Record]]], rename: Callable[[str], str] = str) -> ByRank:
+    by_rank: ByRank = {}
+    counts: Counter[tuple[int, Site]] = Counter()
+    for index, records in writers:
+        sites = by_rank.setdefault(index.rank, {})
+        for record in records:
+            lane = index.worker or (EVAL_LANE if record.is_eval else "")
+            site = Site(record.role, rename(record.name), lane, record.micro)
+            call = record.call
+            if record.role not in PASS_ROLES:
+                # The writer's count starts again when a job returns to a step, or a worker comes back.
+                call = counts[index.rank, site]
+                counts[index.rank, site] += 1
+            while (numbered := Site(*site[:4], call)) in sites:
+                call += 1
+            sites[numbered] = StoredRecord(record, index)
     return by_rank
 
 
-def merge_orders(sequences: Iterable[Iterable[K]]) -> list[K]:
+def names_of(index: Index, records: Iterable[Record]) -> list[Name]:
+    lane = index.worker or ""
+    return [(record.role, record.name, EVAL_LANE if record.is_eval else lane) for record in records]
+
+
+def merge_orders(sequences: Iterable[Iterable[Item]]) -> list[Item]:
     """Join sequences into one. What is new goes as late as its successors allow, as later stages do."""
-    merged: list[K] = []
-    known: set[K] = set()
+    merged: list[Item] = []
+    known: set[Item] = set()
     for sequence in sequences:
-        before: dict[K, list[K]] = {}
-        waiting: list[K] = []
-        for key in dict.fromkeys(sequence):
-            if key not in known:
-                waiting.append(key)
+        before: dict[Item, list[Item]] = {}
+        waiting: list[Item] = []
+        for item in dict.fromkeys(sequence):
+            if item not in known:
+                waiting.append(item)
             elif waiting:
-                before[key], waiting = waiting, []
+                before[item], waiting = waiting, []
         if before or waiting:
-            merged = [new for key in merged for new in (*before.get(key, ()), key)] + waiting
+            merged = [new for item in merged for new in (*before.get(item, ()), item)] + waiting
             known = set(merged)
     return merged
 
 
-def execution_order(by_rank: Mapping[int, Sequence[Key]], stages: Mapping[int, int]) -> list[tuple[int, Key]]:
-    """Return stages and keys: forward passes go up the stages, and backward passes down."""
-    by_stage: dict[int, list[Sequence[Key]]] = {}
-    for rank in sorted(by_rank):
-        by_stage.setdefault(stages.get(rank, 0), []).append(by_rank[rank])
-    places: dict[tuple[int, Key], tuple[int, ...]] = {}
-    for stage, sequences in by_stage.items():
-        section: tuple[int, ...] = (0, 0, 0, stage)
-        for position, key in enumerate(merge_orders(sequences)):
-            if key.phase in PASSES:
-                backward = key.phase in ("recompute", "grad_output")
-                section = (1, key.micro, backward, -stage if backward else stage)
-            elif key.phase in ("grad", "optimizer"):
-                section = (2, 0, 0, stage)
-            places[stage, key] = (*section, position)
-    return sorted(places, key=places.__getitem__) if len(by_stage) > 1 else list(places)
+class _Section(NamedTuple):
+    """Sorts the parts of a step over pipeline stages."""
+
+    part: int
+    micro: int
+    is_backward: bool
+    stage: int
+
+
+def _section(site: Site, stage: int) -> _Section | None:
+    """Return None for a record that stays with what came before it."""
+    part = site.role.traits.part
+    if part is StepPart.FORWARD:
+        return _Section(1, site.micro, False, stage)
+    if part is StepPart.BACKWARD:
+        return _Section(1, site.micro, True, -stage)
+    return _Section(2, 0, False, stage) if part is StepPart.UPDATE else None
+
+
+def execution_order(sequences: Iterable[tuple[int, Sequence[Site]]]) -> list[tuple[int, Site]]:
+    """Take each rank's stage and sites. Forward passes go up the stages, and backward passes down."""
+    by_stage: dict[int, list[Sequence[Site]]] = {}
+    for stage, sites in sequences:
+        by_stage.setdefault(stage, []).append(sites)
+    if len(by_stage) == 1:
+        return [(stage, site) for stage, of_stage in by_stage.items() for site in merge_orders(of_stage)]
+    places: dict[tuple[int, Site], tuple[_Section, int]] = {}
+    for stage, of_stage in by_stage.items():
+        section = _Section(0, 0, False, stage)
+        for number, site in enumerate(merge_orders(of_stage)):
+            section = _section(site, stage) or section
+            places[stage, site] = section, number
+    return sorted(places, key=places.__getitem__)
+
+
+def order_of(by_rank: ByRank, stages: Mapping[int, int]) -> list[tuple[int, Site]]:
+    return execution_order((stages.get(rank, 0), list(by_rank[rank])) for rank in sorted(by_rank))
+
+
+def _numbered(names: Sequence[Name]) -> list[Site]:
+    seen: Counter[Name] = Counter()
+    sites = []
+    for name in names:
+        sites.append(Site(*name, call=seen[name]))
+        seen[name] += 1
+    return sites
+
+
+class StepOrder:
+    """The order of one step over any number of ranks. It keeps no records, and is worked out only if asked."""
+
+    def __init__(self) -> None:
+        # Ranks that did the same share one sequence.
+        self._sequences: dict[tuple[int, tuple[Name, ...]], tuple[int, tuple[Name, ...]]] = {}
+        self._writers: dict[Index, tuple[int, tuple[Name, ...], list[int]]] = {}
+
+    def take(self, index: Index, records: list[Record]) -> None:
+        key = index.facts.stage or 0, tuple(names_of(index, records))
+        self._writers[index] = (*self._sequences.setdefault(key, key), [record.seq for record in records])
+
+    @property
+    def ranks(self) -> set[int]:
+        return {index.rank for index in self._writers}
+
+    @functools.cached_property
+    def _places(self) -> dict[tuple[int, Site], int]:
+        longest_first = sorted(self._sequences, key=lambda sequence: -len(sequence[1]))
+        order = execution_order((stage, _numbered(names)) for stage, names in longest_first)
+        return {place: number for number, place in enumerate(order)}
+
+    def of_call(self, stage: int, name: Name, call: int) -> int:
+        """Return the place of a name's nth record."""
+        return self._places.get((stage, Site(*name, call=call)), len(self._places))
+
+    def of_record(self, stored: StoredRecord) -> int:
+        stage, names, numbers = self._writers[stored.origin]
+        at = bisect.bisect_left(numbers, stored.record.seq)
+        return self.of_call(stage, names[at], names[:at].count(names[at]))
 
 
 def match_calls(fewer: int, more: int, cost: Callable[[int, int], float]) -> list[int]:
@@ -86,16 +149,17 @@ def match_calls(fewer: int, more: int, cost: Callable[[int, int], float]) -> lis
     spare = more - fewer
     if not fewer or not spare or fewer * (spare + 1) > _MOST_CELLS:
         return list(range(fewer))
-    # totals[i][k] is the least cost of calls 0..i when call i has skipped k.
+    # totals[call][skipped] is the least cost of the calls up to this one, if it has skipped so many.
     totals: list[list[float]] = []
-    for i in range(fewer):
-        row, least = [], float("inf") if i else 0.0
-        for k in range(spare + 1):
-            least = min(least, totals[-1][k]) if i else least
-            row.append(least + cost(i, i + k))
+    for call in range(fewer):
+        row, least = [], math.inf if call else 0.0
+        for skipped in range(spare + 1):
+            if call:
+                least = min(least, totals[-1][skipped])
+            row.append(least + cost(call, call + skipped))
         totals.append(row)
-    matched, k = [], spare
-    for i in reversed(range(fewer)):
-        k = min(range(k + 1), key=totals[i].__getitem__)
-        matched.append(i + k)
+    matched, skipped = [], spare
+    for call in reversed(range(fewer)):
+        skipped = min(range(skipped + 1), key=totals[call].__getitem__)
+        matched.append(call + skipped)
     return matched[::-1]

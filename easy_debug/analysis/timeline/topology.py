@@ -2,73 +2,85 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from easy_debug.analysis.timeline.order import PASSES, Key
+from easy_debug.analysis.timeline.order import ByRank
 from easy_debug.base.selection import unpack_numbers
-from easy_debug.store.runs.index import Index
-from easy_debug.store.runs.recorded import Record
-from easy_debug.tensors.leaves import signature
+from easy_debug.schema.events import ModelFacts
+from easy_debug.schema.layouts import Axis
+from easy_debug.schema.leaf import Leaf, Signature
+from easy_debug.schema.roles import PASS_ROLES, Role
 
 
-def watcher_facts(index: Index) -> dict[str, Any]:
-    """Return what the watchers of a process found out: `data`, `stage`, `draws`, `aliases`."""
-    facts: dict[str, Any] = {}
-    for event in index.events:
-        if event["event"] == "watch":
-            facts |= event
-    return facts
+class Outline(NamedTuple):
+    """What must be the same on a rank of two runs for their records to pair rank by rank."""
+
+    stage: int
+    micro_batches: int
+    # Lengths may differ through the very fault that is looked for, so only the first dim of the input counts.
+    batch: list[tuple[int, ...]]
 
 
 @dataclass
 class Topology:
     stages: dict[int, int]
     # Which share of the batch a rank has. Empty where nothing tells.
-    shares: dict[int, int]
-    micros: int
-    # What must be the same in two runs for their records to pair rank by rank.
-    outline: dict[int, Any]
+    shares: dict[int, int] = field(default_factory=dict)
+    micro_batches: int = 1
+    outlines: dict[int, Outline] = field(default_factory=dict)
 
     @property
     def share_count(self) -> int:
         return max(self.shares.values(), default=0) + 1
 
 
-def _stages(by_rank: dict[int, dict[Key, Record]], facts: dict[int, dict[str, Any]]) -> dict[int, int]:
-    if all("stage" in its for its in facts.values()):
-        return {rank: its["stage"] for rank, its in facts.items()}
+def _guessed_stages(by_rank: ByRank) -> dict[int, int]:
+    """Ranks that have most of their names in common are one stage."""
     known: list[set[str]] = []
     stages = {}
-    for rank, records in sorted(by_rank.items()):
-        names = {key.name for key in records if key.phase in ("param", "grad")}
-        names = names or {key.name for key in records if key.phase == "output" and key.name}
-        alike = (n for n, other in enumerate(known) if 2 * len(names & other) > min(len(names), len(other)))
+    for rank, sites in sorted(by_rank.items()):
+        names = {site.name for site in sites if site.role in (Role.PARAM, Role.GRAD)}
+        names = names or {site.name for site in sites if site.role is Role.OUTPUT and site.name}
+        alike = (
+            stage for stage, other in enumerate(known) if 2 * len(names & other) > min(len(names), len(other))
+        )
         stages[rank] = next(alike, len(known)) if names else 0
         if names and stages[rank] == len(known):
             known.append(names)
     return stages
 
 
-def topology(by_rank: dict[int, dict[Key, Record]]) -> Topology:
-    firsts = {rank: next(iter(records.values())) for rank, records in by_rank.items() if records}
-    facts = {rank: watcher_facts(record.index) for rank, record in firsts.items()}
-    stages = _stages(by_rank, facts) if facts else {}
-    shares: dict[int, int] = {}
-    seen: dict[int, list[Any]] = {}
-    outline, micros = {}, 1
-    for rank in sorted(firsts):
-        passes = [key for key in by_rank[rank] if key.phase in PASSES and not key.lane]
-        count = max((key.micro for key in passes), default=0) + 1
-        micros = max(micros, count)
-        inputs = [entry for key in passes if key[:2] == ("input", "") for entry in by_rank[rank][key].leaves]
-        group = unpack_numbers(facts[rank].get("data") or str(rank))
-        if "data" in facts[rank] and rank in group:
-            shares[rank] = sorted(group).index(rank)
+def _declared_share(rank: int, facts: ModelFacts) -> int | None:
+    group = unpack_numbers(facts.groups[Axis.DATA]) if Axis.DATA in facts.groups else ()
+    return sorted(group).index(rank) if rank in group else None
+
+
+def topology(by_rank: ByRank) -> Topology:
+    facts = {
+        rank: next(iter(records.values())).origin.facts for rank, records in sorted(by_rank.items()) if records
+    }
+    stages = {rank: known.stage for rank, known in facts.items() if known.stage is not None}
+    result = Topology(stages if len(stages) == len(facts) else _guessed_stages(by_rank))
+    # For each stage, the different batches that its ranks were given.
+    batches: dict[int, list[list[Signature]]] = {}
+    for rank in facts:
+        stage = result.stages[rank]
+        passes = [site for site in by_rank[rank] if site.role in PASS_ROLES and not site.lane]
+        micro_batches = max((site.micro for site in passes), default=0) + 1
+        inputs: list[Leaf] = [
+            leaf
+            for site in passes
+            if site.role is Role.INPUT and not site.name
+            for leaf in by_rank[rank][site].leaves
+        ]
+        if (share := _declared_share(rank, facts[rank])) is not None:
+            result.shares[rank] = share
         elif inputs:
-            marks, mark = seen.setdefault(stages[rank], []), list(map(signature, inputs))
-            marks += [] if mark in marks else [mark]
-            shares[rank] = marks.index(mark)
-        # Lengths may differ through the very fault that is looked for, so only the batch size counts.
-        outline[rank] = (stages[rank], count, [entry.get("shape", [])[:1] for entry in inputs[:1]])
-    return Topology(stages, shares, micros, outline)
+            known, batch = batches.setdefault(stage, []), [leaf.signature for leaf in inputs]
+            if batch not in known:
+                known.append(batch)
+            result.shares[rank] = known.index(batch)
+        result.micro_batches = max(result.micro_batches, micro_batches)
+        result.outlines[rank] = Outline(stage, micro_batches, [leaf.shape[:1] for leaf in inputs[:1]])
+    return result

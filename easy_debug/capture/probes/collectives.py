@@ -4,270 +4,215 @@ from __future__ import annotations
 
 import functools
 import sys
-import warnings
 import weakref
+from collections import Counter
+from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from msgspec import structs
 
 from easy_debug import config
+from easy_debug.adapters import registry
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.selection import pack_numbers, selects
+from easy_debug.capture.probes.c10d_ops import C10dOp, available_ops
 from easy_debug.capture.probes.watchdog import Watchdog
 from easy_debug.capture.probes.watcher import Watcher
-from easy_debug.capture.recording import environment, session
-from easy_debug.capture.recording.recorder import Item, Recorder
+from easy_debug.capture.recording import environment, failures, lifetime
+from easy_debug.capture.recording.recorder import Value
+from easy_debug.capture.recording.session import Session, wants
+from easy_debug.capture.runtime.attachments import Attachments, OpObserver
 from easy_debug.capture.runtime.clock import Clock
 from easy_debug.ranks.job import job
-from easy_debug.tensors import torch_tensors as bridge
+from easy_debug.schema.collectives import Call
+from easy_debug.schema.levels import Level, parse_level
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import Role
+from easy_debug.tensors.torch_tensors import dtype_name
 
-
-class _Kind(NamedTuple):
-    """`sent`, `received` and `shared` number the arguments. The shapes of `shared` must be equal on all ranks."""
-
-    name: str
-    sent: int | None = None
-    received: int | None = None
-    shared: int | None = None
-
-
-_KINDS = {
-    "allreduce_": _Kind("all_reduce", 0, 0, 0),
-    "allreduce_coalesced_": _Kind("all_reduce_coalesced", 0, 0, 0),
-    "broadcast_": _Kind("broadcast", 0, 0, 0),
-    "reduce_": _Kind("reduce", 0, 0, 0),
-    "allgather_": _Kind("all_gather", 1, 0, 0),
-    "_allgather_base_": _Kind("all_gather_into_tensor", 1, 0, 1),
-    "allgather_coalesced_": _Kind("all_gather_coalesced", 1, 0, 1),
-    "allgather_into_tensor_coalesced_": _Kind("all_gather_into_tensor_coalesced", 1, 0, 1),
-    "reduce_scatter_": _Kind("reduce_scatter", 1, 0, 1),
-    "_reduce_scatter_base_": _Kind("reduce_scatter_tensor", 1, 0, 1),
-    "reduce_scatter_tensor_coalesced_": _Kind("reduce_scatter_tensor_coalesced", 1, 0, 1),
-    "gather_": _Kind("gather", 1, 0, 1),
-    "gather_into_tensor_": _Kind("gather_into_tensor", 1, 0, 1),
-    "scatter_": _Kind("scatter", 1, 0, 0),
-    "alltoall_": _Kind("all_to_all", 1, 0),
-    "alltoall_base_": _Kind("all_to_all_single", 1, 0),
-    "barrier": _Kind("barrier"),
-    "monitored_barrier_": _Kind("monitored_barrier"),
-    "send": _Kind("send", 0, None, 0),
-    "recv_": _Kind("recv", None, 0, 0),
-    "recv_any_source_": _Kind("recv", None, 0, 0),
-}
-_REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
-_LIBRARIES = {
-    "nn/parallel": "DDP",
-    "fsdp": "FSDP",
-    "distributed/tensor": "DTensor",
-    "pipelining": "a pipeline",
-    "autograd": "the backward pass",
-}
-_FRAMES = 3
+_BACKWARD = "the backward pass"
+_FRAMES, _MOST_SHAPES = 3, 16
 _active: CollectiveWatcher | None = None
 
 
-def _flat(argument: Any) -> list[torch.Tensor]:
-    return (
-        [argument]
-        if isinstance(argument, torch.Tensor)
-        else [tensor for part in argument for tensor in _flat(part)]
-    )
+class _Group(NamedTuple):
+    name: str
+    ranks: list[int]
+    members: str
 
 
-@functools.cache
-def _library(path: str) -> str | None:
-    return next((name for part, name in _LIBRARIES.items() if f"/{part}/" in path), None)
+class _Launch(NamedTuple):
+    watchdog: Watchdog
+    id: int
+    tensor: torch.Tensor | None
+    is_blocking: bool
+    record_result: Callable[[], None] | None
+
+
+class _Observer(OpObserver):
+    def __init__(self, watcher: CollectiveWatcher, op: C10dOp):
+        self.what = op.name
+        self.before = functools.partial(watcher.before, op)  # type: ignore[method-assign]
+
+    def after(self, token: _Launch, result: Any) -> None:
+        work = result[-1] if type(result) is tuple else result
+        token.watchdog.launched(token.id, work, token.tensor, token.is_blocking, token.record_result)
+
+    def failed(self, token: _Launch) -> None:
+        token.watchdog.failed(token.id)
 
 
 class CollectiveWatcher(Watcher):
     def __init__(self) -> None:
         super().__init__()
-        self.level: str | None = None
+        # Where values are recorded too.
+        self.level: Level | None = None
         self._clock = Clock()
-        self._groups: weakref.WeakKeyDictionary[Any, tuple[str, list[int], str]] = weakref.WeakKeyDictionary()
-        self._known: tuple[int, Watchdog] | None = None
-        self._numbers: dict[Any, int] = {}
-        self._library = torch.library.Library("c10d", "IMPL")
-        # Every call passes this key on its way to any device's kernel, and no other op is touched.
-        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-        for name, kind in _KINDS.items():
-            if op := getattr(getattr(torch.ops.c10d, name, None), "default", None):
-                places = {argument.name: at for at, argument in enumerate(op._schema.arguments)}
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    self._library.impl(
-                        name,
-                        functools.partial(self._call, op, kind, places, below),
-                        "BackendSelect",
-                        with_keyset=True,
-                    )
-        self._wait = dist.Work.wait
-        dist.Work.wait = _noting_completion(self._wait)
+        self._groups: weakref.WeakKeyDictionary[Any, _Group] = weakref.WeakKeyDictionary()
+        self._numbers: Counter[Any] = Counter()
+        self._watchdog: Watchdog | None = None
+        # The step in which the settings were last looked at.
+        self._settled_in: int | None = None
+        self._attachments = Attachments()
+        self._attachments.observe_ops("c10d", {name: _Observer(self, op) for name, op in available_ops().items()})
+        # Gloo's sends and receives show as complete only to the one who waits for them.
+        self._attachments.observe(dist.Work, "wait", after=self._waited, failed=self._wait_failed)
+        self._attachments.listen(lifetime.exiting, "the log of collectives", self._at_exit)
 
     def close(self) -> None:
         global _active
         if _active is self:
             _active = None
-            self._library._destroy()
-            dist.Work.wait = self._wait
+            self._attachments.close()
             self._clock.close()
-            if (now := session.existing()) and Watchdog in now.parts:
-                now.part(Watchdog).stop()
+            if self._watchdog:
+                self._watchdog.stop()
         super().close()
 
-    def _watchdog(self) -> Watchdog | None:
-        step, known = self._clock.now(), self._known
-        # Settings are looked at once a step.
-        if known and known[0] == step and known[1].session is session.existing():
-            return known[1]
+    def _at_exit(self) -> None:
+        """From here on no collective enters our code, so none can start our thread again."""
+        self.close()
+        if self._watchdog:
+            self._watchdog.let_backend_settle()
+
+    def _waited(self, result: Any, work: Any, *args: Any, **kwargs: Any) -> None:
+        if self._watchdog and self._watchdog.session is lifetime.existing():
+            self._watchdog.waited(work)
+
+    def _wait_failed(self, work: Any, *args: Any, **kwargs: Any) -> None:
+        if self._watchdog and self._watchdog.session is lifetime.existing():
+            self._watchdog.waited(work, failed=True)
+
+    def open_log(self) -> Watchdog | None:
+        step, watchdog = self._clock.now(), self._watchdog
+        if watchdog and step == self._settled_in and watchdog.session is lifetime.existing():
+            return watchdog
         settings, me = config.settings(), job.who()
         if not selects(settings.ranks, me.rank):
             return None
         try:
-            watchdog = session.current(settings, me).part(Watchdog)
-            self._known = (step, watchdog) if me.told_by == "group" else None
-            return watchdog
+            self._watchdog = Watchdog.of(lifetime.current(settings, me))
         except OSError as error:
-            session.failed(settings, "the log of collectives", error)
+            failures.failed(settings, "the log of collectives", error)
             return None
+        self._settled_in = step if me.told_by == "group" else None
+        return self._watchdog
 
-    def _call(
-        self, op: Any, kind: _Kind, places: dict[str, int], below: Any, keys: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        launch = None
-        try:
-            launch = self._before(kind, places, args)
-        except Exception as error:
-            session.failed(config.settings(), kind.name, error)
-        try:
-            result = op.redispatch(keys & below, *args, **kwargs)
-        except BaseException:
-            if launch:
-                launch[0].failed(launch[1])
-            raise
-        if launch:
-            watchdog, number, tensors, after = launch
-            waits = "async_op" in places and len(args) > places["async_op"] and not args[places["async_op"]]
-            watchdog.launched(number, result[-1] if type(result) is tuple else result, tensors, waits, after)
-        return result
-
-    def _group(self, boxed: Any) -> tuple[str, list[int], str]:
+    def _group(self, boxed: Any) -> _Group:
         group = dist.ProcessGroup.unbox(boxed)
-        facts = self._groups.get(group)
-        if facts is None:
+        known = self._groups.get(group)
+        if known is None:
             ranks = dist.get_process_group_ranks(group)
-            facts = self._groups[group] = (group.group_name, ranks, pack_numbers(ranks))
-        return facts
+            known = self._groups[group] = _Group(group.group_name, ranks, pack_numbers(ranks))
+        return known
 
-    def _before(self, kind: _Kind, places: dict[str, int], args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        tensors = _flat(args[kind.shared or 0])
+    def before(self, op: C10dOp, args: tuple[Any, ...]) -> _Launch | None:
+        tensors = op.tensors(args, op.shared or 0)
         if tensors and tensors[0].is_meta:
             return None
-        group, ranks, members = self._group(args[places["process_group"]])
-        line: dict[str, Any] = {"op": kind.name, "group": group, "members": members}
-        channel: Any = None
-        if "tag" in places:
-            peer = places.get("dst", places.get("src"))
-            line |= {"peer": None if peer is None else ranks[args[peer]], "tag": args[places["tag"]]}
-            channel = (kind.name, line["peer"], line["tag"])
+        group = self._group(op.argument(args, "process_group"))
+        call = Call(op=op.name, group=group.name, members=group.members, number=0, step=self._clock.now())
+        op.describe(call, args, group.ranks)
         # Counted while paused too, or the ranks' numbers would part.
-        line["number"] = self._numbers[group, members, channel] = (
-            self._numbers.get((group, members, channel), -1) + 1
+        channel = group.name, group.members, (op.name, call.peer, call.tag) if call.is_point_to_point else None
+        call.number = self._numbers[channel]
+        self._numbers[channel] += 1
+        watchdog = None if self._paused else self.open_log()
+        if watchdog is None:
+            return None
+        _add_caller(call, watchdog.session)
+        record_result = _record_values(watchdog.session, self.level, op, call, args) if self.level else None
+        if op.shared is not None:
+            call.shapes = tuple([tuple(tensor.shape) for tensor in tensors[:_MOST_SHAPES]])
+            call.dtypes = tuple([dtype_name(tensor.dtype) for tensor in tensors[:_MOST_SHAPES]])
+        return _Launch(
+            watchdog, watchdog.begin(call), next(iter(tensors), None), op.is_blocking(args), record_result
         )
-        if self._paused or (watchdog := self._watchdog()) is None:
-            return None
-        if "root_rank" in places:
-            line["root"] = ranks[args[places["root_rank"]]]
-        if "reduce_op" in places:
-            line["reduce"] = _reduction(args[places["reduce_op"]])
-        _add_caller(line, watchdog.session)
-        step = self._clock.now()
-        after = self._values(watchdog.session, step, kind, dict(line), args) if self.level else None
-        if kind.shared is not None:
-            line["shapes"] = [list(tensor.shape) for tensor in tensors[:16]]
-            line["dtypes"] = [bridge.dtype_name(tensor.dtype) for tensor in tensors[:16]]
-        line["step"] = step
-        return watchdog, watchdog.begin(line), tensors, after
-
-    def _values(
-        self, now: session.Session, step: int, kind: _Kind, fields: dict[str, Any], args: tuple[Any, ...]
-    ) -> Any:
-        """Record what goes in, and return what records what comes out."""
-        if not (session.wants(now.settings, now.me, step) and now.settings.wants_name(kind.name)):
-            return None
-        if fields.get("reduce", "") is None:
-            session.warn_once(
-                "reduce", "this torch does not say how a collective reduces; checking sums needs a newer one"
-            )
-        del fields["op"], fields["stack"]
-        if not all(
-            tensor.is_contiguous()
-            for at in (kind.sent, kind.received)
-            if at is not None
-            for tensor in _flat(args[at])
-            if not tensor.is_sparse
-        ):
-            fields["strided"] = True
-
-        def record(side: str, at: int | None) -> None:
-            if at is not None and (tensors := _flat(args[at])):
-                recorder, item = (
-                    now.part(Recorder),
-                    Item(step, "collective", kind.name, dict(fields), self.level or ""),
-                )
-                recorder.put(
-                    recorder.capture(item, [(f"{side}.{n}", tensor, None) for n, tensor in enumerate(tensors)])
-                )
-
-        if kind.name != "broadcast" or fields["root"] == now.me.rank:
-            record("in", kind.sent)
-        if kind.name == "reduce" and fields["root"] != now.me.rank:
-            return None
-        return functools.partial(record, "out", kind.received)
 
 
-def _reduction(boxed: Any) -> str | None:
-    try:
-        return _REDUCTIONS[boxed._get_method("op")()]
-    except (AttributeError, IndexError, RuntimeError):  # An older torch does not tell.
+def _record_values(
+    session: Session, level: Level, op: C10dOp, call: Call, args: tuple[Any, ...]
+) -> Callable[[], None] | None:
+    """Record what goes in, and return what records what comes out."""
+    if not (wants(session.settings, session.me, call.step) and session.settings.wants_name(op.name)):
         return None
+    if op.reduces and call.reduce is None:
+        failures.warn_once(
+            "reduce", "this torch does not say how a collective reduces; checking sums needs a newer one"
+        )
+    sent, received = op.tensors(args, op.sent), op.tensors(args, op.received)
+    template = Record(
+        step=call.step,
+        role=Role.COLLECTIVE,
+        name=op.name,
+        source=call.source,
+        level=level,
+        number=call.number,
+        group=call.group,
+        members=call.members,
+        root=call.root,
+        peer=call.peer,
+        tag=call.tag,
+        reduce=call.reduce,
+        by=call.by,
+        strided=not all(tensor.is_sparse or tensor.is_contiguous() for tensor in (*sent, *received)),
+        leaves=[],
+    )
+
+    def record(side: str, tensors: list[torch.Tensor]) -> None:
+        if tensors:
+            values = [Value(f"{side}.{number}", tensor) for number, tensor in enumerate(tensors)]
+            session.recorder.put(session.recorder.capture(structs.replace(template, leaves=[]), values))
+
+    is_root = call.root == session.me.rank
+    if is_root or not op.only_root_sends:
+        record("in", sent)
+    return functools.partial(record, "out", received) if is_root or not op.only_root_receives else None
 
 
-def _add_caller(line: dict[str, Any], now: session.Session) -> None:
+@functools.cache
+def _caller_label(path: str) -> str | None:
+    return registry.caller_label(path) or (_BACKWARD if "/autograd/" in path else None)
+
+
+def _add_caller(call: Call, session: Session) -> None:
     """Add the user's innermost frames, and the part of torch that made the call for them."""
-    frame: Any = sys._getframe(3)
-    theirs = environment.user_frame(frame)
-    while frame is not theirs:
-        if library := _library(frame.f_code.co_filename):
-            line.setdefault("by", library)
+    frame: FrameType | None = sys._getframe(3)
+    user = environment.user_frame(frame)
+    while frame is not None and frame is not user and call.by is None:
+        call.by = _caller_label(frame.f_code.co_filename)
         frame = frame.f_back
-    stack = line["stack"] = []
-    while theirs is not None and len(stack) < _FRAMES:
-        stack.append(now.source(theirs))
-        theirs = environment.user_frame(theirs.f_back)
-    line["source"] = stack[0] if stack else None
-    if not stack:  # Autograd's own thread has no frames.
-        line.setdefault("by", _LIBRARIES["autograd"])
-
-
-def _noting_completion(wait: Any) -> Any:
-    """Gloo's sends and receives show as complete only to the one who waits for them."""
-
-    def wait_and_note(work: Any, *args: Any, **kwargs: Any) -> Any:
-        now = session.existing()
-        watchdog = now.parts.get(Watchdog) if now else None
-        try:
-            result = wait(work, *args, **kwargs)
-        except BaseException:
-            if watchdog:
-                watchdog.waited(work, failed=True)
-            raise
-        if watchdog:
-            watchdog.waited(work)
-        return result
-
-    return wait_and_note
+    stack: list[str] = []
+    while user is not None and len(stack) < _FRAMES:
+        stack.append(session.source(user).label or "")
+        user = environment.user_frame(user.f_back)
+    if stack:
+        call.stack, call.source = tuple(stack), stack[0]
+    else:  # Autograd's own thread has no frames.
+        call.by = call.by or _BACKWARD
 
 
 def start_watching() -> CollectiveWatcher:
@@ -282,14 +227,15 @@ def watch_collectives(*, level: str | None = None) -> Watcher:
 
     At the level "tensor" or "fingerprint", what goes into and comes out of each call is recorded too.
     """
-    values = None if level is None or config.parse_level(level) == "stats" else level
+    chosen = None if level is None else parse_level(level)
     if not config.enabled():
         return Watcher()
     if not dist.is_available():
         raise EasyDebugError("this build of torch has no torch.distributed, so there are no collectives to watch")
     watcher = start_watching()
-    watcher.level = values or watcher.level
+    if chosen not in (None, Level.STATS):
+        watcher.level = chosen
     # So that a rank which never makes a call has a log that says so.
     if job.who().world_size != 1:
-        watcher._watchdog()
+        watcher.open_log()
     return watcher

@@ -6,13 +6,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
+from easy_debug.adapters.frameworks.compile import keep_in_order, run_while_tracing, traced_line
+from easy_debug.adapters.frameworks.dtensor import is_dtensor
 from easy_debug.capture.probes import dump
-
-_DTENSOR: Any = ()
-if torch.distributed.is_available():
-    from torch.distributed._tensor import DTensor
-
-    _DTENSOR = DTensor
 
 # Of each call in a graph: the value with gaps for its tensors and numbers, and the other arguments.
 _sites: list[tuple[Any, ...]] = []
@@ -30,29 +26,12 @@ def _dump(tensors: typing.Sequence[torch.Tensor], numbers: typing.Sequence[int],
 
 
 _dump.register_fake(lambda tensors, numbers, site: None)
-if hasattr(_dump, "register_effect"):
-    _dump.register_effect(torch.library.EffectType.ORDERED)
-else:
-    from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
-
-    _register_effectful_op(torch.ops.easy_debug.dump.default, _EffectType.ORDERED)
+keep_in_order(_dump)
 
 
-def _traced_caller() -> dump.Caller:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    try:
-        frame = InstructionTranslator.current_tx().output.current_tx
-        while "easy_debug" in frame.f_globals.get("__name__", "").split(".")[:1]:
-            frame = frame.parent
-        return dump.Caller(frame.f_code.co_name, frame.f_code.co_filename, frame.lineno)
-    except AttributeError:
-        return dump.Caller("compiled", "<compiled>", 0)
-
-
-@torch.compiler.assume_constant_result
+@run_while_tracing
 def _register(*arguments: Any) -> int:
-    _sites.append((arguments, _traced_caller()))
+    _sites.append((arguments, dump.Caller(*traced_line())))
     return len(_sites) - 1
 
 
@@ -80,7 +59,7 @@ def dump_in_graph(
     value, keys, step = _with_gaps((value, keys, step), tensors, numbers)
     plain = []
     for tensor in tensors:
-        if isinstance(tensor, _DTENSOR):  # The op cannot take one, nor carry its placements.
+        if is_dtensor(tensor):  # The op cannot take one, nor carry its placements.
             tensor, layout = tensor.to_local(), layout or "local"
         plain.append(tensor.detach())
     torch.ops.easy_debug.dump(plain, numbers, _register(value, keys, step, formatter, ranks, layout, group, level))

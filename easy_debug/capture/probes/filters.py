@@ -10,11 +10,14 @@ from typing import Any
 import torch
 
 from easy_debug import config
+from easy_debug.adapters.registry import class_name
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.selection import Selection, optional_pattern, parse_pattern, selects
-from easy_debug.base.text import suggestion
-from easy_debug.capture.recording import session
+from easy_debug.capture.recording import failures, lifetime
+from easy_debug.capture.recording.recorder import Value
+from easy_debug.capture.recording.session import Session, wants
 from easy_debug.ranks.job import job
+from easy_debug.schema.levels import parse_level
 from easy_debug.tensors.torch_tensors import dtype_name
 
 _DEEPEST = 16
@@ -43,22 +46,6 @@ def _dtypes(value: Any) -> set[torch.dtype] | None:
     return set(found.values())
 
 
-def parse_phases(value: Any, known: tuple[str, ...]) -> frozenset[str]:
-    phases = (
-        known
-        if value is None
-        else [p.strip() for p in value.split(",")]
-        if isinstance(value, str)
-        else list(value)
-    )
-    for phase in phases:
-        if phase not in known:
-            raise EasyDebugError(
-                f"unknown phase {phase!r}; use {', '.join(known)}.{suggestion(str(phase), known)}"
-            )
-    return frozenset(phases)
-
-
 class Filters:
     def __init__(
         self,
@@ -76,7 +63,7 @@ class Filters:
         if on_nonfinite not in ("record", "raise"):
             raise EasyDebugError(f"on_nonfinite={on_nonfinite!r} is not known; use 'record' or 'raise'")
         self.raises = on_nonfinite == "raise"
-        self.level = None if level is None else config.parse_level(level)
+        self.level = None if level is None else parse_level(level)
         self.steps, self.ranks = Selection.of(steps), Selection.of(ranks)
         self._include, self._exclude = optional_pattern(include), optional_pattern(exclude)
         self._types = _types(include_type), _types(exclude_type)
@@ -84,19 +71,19 @@ class Filters:
         self._answers: dict[Any, bool] = {}
         self._settings: config.Settings | None = None
 
-    def open(self, step: int) -> session.Session | None:
+    def open(self, step: int) -> Session | None:
         """Return where this step's records go, or None if it is not wanted."""
         if not config.enabled():
             return None
         settings, me = config.settings(), job.who()
         if settings is not self._settings:
             self._settings, self._answers = settings, {}
-        if not (session.wants(settings, me, step) and selects(self.steps, step) and selects(self.ranks, me.rank)):
+        if not (wants(settings, me, step) and selects(self.steps, step) and selects(self.ranks, me.rank)):
             return None
         try:
-            return session.current(settings, me)
+            return lifetime.current(settings, me)
         except OSError as error:
-            session.failed(settings, f"step {step}", error)
+            failures.failed(settings, f"step {step}", error)
             return None
 
     def wants(self, names: tuple[str, ...], leaf: str, kind: Any, dtype: Any = None) -> bool:
@@ -119,7 +106,7 @@ class Filters:
     def _wants_type(self, kind: Any) -> bool:
         def matches(rule: Any) -> bool:
             if isinstance(kind, type):
-                return issubclass(kind, rule[0]) or bool(rule[1].search(type_name(kind)))
+                return issubclass(kind, rule[0]) or bool(rule[1].search(class_name(kind)))
             return kind is not None and bool(rule[1].search(kind))
 
         include, exclude = self._types
@@ -130,15 +117,10 @@ class Filters:
         return (include is None or dtype in include) and (exclude is None or dtype not in exclude)
 
 
-def type_name(kind: type) -> str:
-    """FSDP2 puts a module into a class of its own making."""
-    return next(base.__name__ for base in kind.__mro__ if not hasattr(base, "_get_fsdp_state"))
-
-
-def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[Value]:
     """Yield the tensors in nested containers. Other objects, such as a cache, are not entered."""
     if isinstance(value, torch.Tensor):
-        yield path, value
+        yield Value(path, value)
         return
     children: Any = ()
     if isinstance(value, Mapping):

@@ -6,11 +6,12 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from easy_debug.analysis.findings.finding import place
-from easy_debug.capture.recording import session
-from easy_debug.tensors.leaves import Entry, is_harmful
+from easy_debug.base.errors import NonfiniteError
+from easy_debug.capture.recording import lifetime
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import place
 
-W = TypeVar("W", bound="Watcher")
+SomeWatcher = TypeVar("SomeWatcher", bound="Watcher")
 
 
 class Watcher:
@@ -38,22 +39,18 @@ class Watcher:
         """Write what is held back, and remove every hook."""
         for part in self._parts:
             part.close()
-        if now := session.existing():
-            now.flush()
+        lifetime.flush_recorder()
 
-    def __enter__(self: W) -> W:
+    def __enter__(self: SomeWatcher) -> SomeWatcher:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self.close()
 
 
-class NonfiniteError(FloatingPointError):
-    """What `on_nonfinite="raise"` raises."""
-
-
-def raise_if_harmful(leaves: Iterable[Entry], phase: str, name: str, step: int, rank: int, source: Any) -> None:
-    for entry in filter(is_harmful, leaves):
-        what = "a NaN" if entry["stats"].get("nan") else "an infinity"
-        where = place(phase, name, entry["path"])
-        raise NonfiniteError(f"{what} (non-finite value) in {where} on rank {rank} at step {step}, {source}")
+def raise_if_harmful(record: Record, rank: int) -> None:
+    for leaf in record.leaves:
+        if leaf.is_harmful:
+            what = "a NaN" if leaf.counts.nan else "an infinity"
+            where = f"{place(record.role, record.name, leaf.path)} on rank {rank} at step {record.step}"
+            raise NonfiniteError(f"{what} (non-finite value) in {where}, {record.source}")

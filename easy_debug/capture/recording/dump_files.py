@@ -13,14 +13,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
+from easy_debug.adapters.registry import local_part
+from easy_debug.base.interruptions import pass_on_interruption, tolerate
+from easy_debug.capture.summaries.cpu import summarise
+from easy_debug.device.isolation import unobserved
+from easy_debug.schema.leaf import Leaf
 from easy_debug.store.formats.detection import parse
 from easy_debug.store.formats.torch_writer import torch_file
-from easy_debug.tensors import dtypes
-from easy_debug.tensors import torch_tensors as bridge
+from easy_debug.tensors import dtypes, torch_tensors
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.digest import digest_bytes
-from easy_debug.tensors.leaves import Entry, describe_leaf
 from easy_debug.tensors.trees import CLASS_KEY, SCALARS, flatten, map_dense, normalise, stable_repr
 
 _WORTH_A_THREAD = 4 << 20
@@ -30,7 +34,7 @@ _WORTH_A_THREAD = 4 << 20
 class Encoded:
     suffix: str
     parts: list[Any]
-    leaves: list[Entry]
+    leaves: list[Leaf]
     # The digest of all bytes that no leaf's digest covers.
     frame: str
 
@@ -52,7 +56,7 @@ def _is_json(value: Any, depth: int = 0) -> bool:
 
 
 def _whole_file(suffix: str, data: bytes, tree: Any) -> Encoded:
-    leaves = [describe_leaf(path, leaf) for path, leaf in flatten(tree).items()]
+    leaves = [summarise(path, leaf) for path, leaf in flatten(tree).items()]
     return Encoded(suffix, [data], leaves, digest_bytes([data]))
 
 
@@ -72,12 +76,12 @@ def _for_torch(dense: Dense) -> Any:
     return (dense.raw if dense.raw.dtype.kind in "SU" else dense.raw.astype(str)).tolist()
 
 
-def _describe_payload(dense: Dense, payload: np.ndarray) -> Entry:
+def _describe_payload(dense: Dense, payload: np.ndarray) -> Leaf:
     if not (dense.raw.flags.c_contiguous and dense.is_tensor):
         compact = Dense(payload.view(dtypes.RAW[dense.dtype]).reshape(dense.shape), dense.dtype, is_tensor=True)
         compact.device, compact.layout = dense.device, dense.layout
         dense = compact
-    return describe_leaf("", dense)
+    return summarise("", dense)
 
 
 def _side_by_side(first: Callable[[], Any], second: Callable[[], Any], size: int) -> tuple[Any, Any]:
@@ -91,7 +95,7 @@ def _side_by_side(first: Callable[[], Any], second: Callable[[], Any], size: int
     if size < _WORTH_A_THREAD:
         return first(), second()
     thread = threading.Thread(target=run_first)
-    with contextlib.suppress(RuntimeError):  # None starts while the interpreter ends.
+    with tolerate(RuntimeError):  # None starts while the interpreter ends.
         thread.start()
     other = second()
     if thread.ident:
@@ -103,17 +107,22 @@ def _torch(tree: Any) -> Encoded:
     leaves = flatten(tree)
     tensors = {id(leaf): leaf for leaf in leaves.values() if isinstance(leaf, Dense) and leaf.note != "list"}
     payloads = [_payload(dense) for dense in tensors.values()]
-    (parts, offsets), found = _side_by_side(
+    (parts, offsets), summaries = _side_by_side(
         lambda: torch_file(tree, list(tensors.values()), payloads),
         lambda: list(map(_describe_payload, tensors.values(), payloads)),
         sum(map(len, payloads)),
     )
-    described = {key: entry | {"offset": offset} for key, entry, offset in zip(tensors, found, offsets)}
-    entries = [
-        described[id(leaf)] | {"path": path} if id(leaf) in described else describe_leaf(path, leaf)
+    for summary, offset in zip(summaries, offsets):
+        summary.offset = offset
+    # One tensor may stand at several paths.
+    by_id = dict(zip(tensors, summaries))
+    described = [
+        structs.replace(by_id[id(leaf)], path=path) if id(leaf) in by_id else summarise(path, leaf)
         for path, leaf in leaves.items()
     ]
-    return Encoded(".pt", parts, entries, digest_bytes([b"".join([p for p in parts if type(p) is bytes])]))
+    return Encoded(
+        ".pt", parts, described, digest_bytes([b"".join([part for part in parts if type(part) is bytes])])
+    )
 
 
 def _array(value: np.ndarray) -> Encoded:
@@ -125,31 +134,36 @@ def _array(value: np.ndarray) -> Encoded:
     descriptor = np.lib.format.dtype_to_descr(dtype)
     np.lib.format.write_array_header_1_0(file, {"descr": descriptor, "fortran_order": False, "shape": value.shape})
     header, dense = file.getvalue(), Dense(value)
-    entry = describe_leaf("", dense) | {"offset": len(header)}
-    return Encoded(".npy", [header, _payload(dense)], [entry], digest_bytes([header]))
+    leaf = summarise("", dense)
+    leaf.offset = len(header)
+    return Encoded(".npy", [header, _payload(dense)], [leaf], digest_bytes([header]))
 
 
 def _on_cpu(tensor: Any) -> Any:
     """Return a plain copy with only its own elements, of the same kind: sparse stays sparse."""
     import torch
 
-    tensor = bridge.unwrap(tensor)[0]
+    tensor = local_part(tensor)[0]
     if tensor.is_meta:
         return tensor.detach()
     if tensor.is_quantized or (tensor.layout != torch.strided and not tensor.is_nested and not tensor.is_mkldnn):
-        with bridge.unobserved():
-            return tensor.detach().cpu().clone()
-    return map_dense(_as_tensor, bridge.from_torch(tensor))
+        return _copy_on_cpu(tensor)
+    return map_dense(_as_tensor, torch_tensors.from_torch(tensor))
 
 
+@unobserved
+def _copy_on_cpu(tensor: Any) -> Any:
+    return tensor.detach().cpu().clone()
+
+
+@unobserved
 def _as_tensor(dense: Dense) -> Any:
-    with bridge.unobserved():
-        return bridge.to_user(Dense(dense.raw, dense.dtype, is_tensor=True))
+    return torch_tensors.to_user(Dense(dense.raw, dense.dtype, is_tensor=True))
 
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if not bridge.is_tensor(value):
+        if not torch_tensors.is_tensor(value):
             return NotImplemented
         plain = _on_cpu(value)
         if isinstance(plain, dict):
@@ -161,7 +175,8 @@ def _pickled(value: Any) -> Encoded:
     file = io.BytesIO()
     try:
         _Pickler(file, protocol=4).dump(value)
-    except (pickle.PicklingError, TypeError, AttributeError):
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        pass_on_interruption(error)
         # A local class, or a lock among its fields: keep the fields that there are.
         tree = normalise(value, _on_cpu)
         if type(tree) is dict and set(tree) <= {CLASS_KEY, "repr"} or type(tree) is str:
@@ -171,32 +186,36 @@ def _pickled(value: Any) -> Encoded:
     return _read_back(".pkl", file.getvalue())
 
 
+def _with_unusual_tensors(value: Any) -> Encoded:
+    """Leave sparse, quantized and nested tensors to torch's own writer."""
+    import torch
+
+    file = io.BytesIO()
+    unobserved(torch.save)(map_dense(_as_tensor, map_dense(_for_torch, normalise(value, _on_cpu))), file)
+    return _read_back(".pt", file.getvalue())
+
+
+def _container(value: Any) -> Encoded:
+    are_ordinary: list[bool] = []
+
+    def on_tensor(tensor: Any) -> Any:
+        are_ordinary.append(torch_tensors.is_ordinary(local_part(tensor)[0]))
+        return torch_tensors.from_torch(tensor)
+
+    tree = normalise(value, on_tensor)
+    if are_ordinary:
+        return _torch(map_dense(_for_torch, tree)) if all(are_ordinary) else _with_unusual_tensors(value)
+    return _whole_file(".json", json.dumps(value).encode(), tree) if _is_json(value) else _pickled(value)
+
+
 def encode(value: Any) -> Encoded:
-    if bridge.is_tensor(value) and bridge.is_ordinary(value):
-        return _torch(bridge.from_torch(value))
-    if bridge.is_tensor(value) or isinstance(value, (dict, list, tuple)):
-        kinds: list[bool] = []
-
-        def on_tensor(tensor: Any) -> Any:
-            kinds.append(bridge.is_ordinary(bridge.unwrap(tensor)[0]))
-            return bridge.from_torch(tensor)
-
-        tree = on_tensor(value) if bridge.is_tensor(value) else normalise(value, on_tensor)
-        if kinds and all(kinds):
-            return _torch(map_dense(_for_torch, tree))
-        if kinds:
-            import torch
-
-            file = io.BytesIO()
-            plain = map_dense(_as_tensor, map_dense(_for_torch, normalise(value, _on_cpu)))
-            with bridge.unobserved():
-                torch.save(plain, file)
-            return _read_back(".pt", file.getvalue())
-        if _is_json(value):
-            return _whole_file(".json", json.dumps(value).encode(), tree)
-    elif isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
+    if torch_tensors.is_tensor(value) and torch_tensors.is_ordinary(value):
+        return _torch(torch_tensors.from_torch(value))
+    if torch_tensors.is_tensor(value) or isinstance(value, (dict, list, tuple)):
+        return _container(value)
+    if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
         return _array(np.asarray(value))
-    elif isinstance(value, (*SCALARS, np.generic)) and not isinstance(value, bytes):
+    if isinstance(value, (*SCALARS, np.generic)) and not isinstance(value, bytes):
         scalar = normalise(value)
         if type(scalar) in SCALARS:
             return _text(scalar)

@@ -7,15 +7,16 @@ import os
 import platform
 import sys
 from types import FrameType
-from typing import Any
 
 import numpy as np
 
+from easy_debug.device import accelerator
+from easy_debug.schema.header import NumericSettings
 from easy_debug.tensors.torch_tensors import dtype_name
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = os.path.dirname(sys.modules["easy_debug"].__file__ or "") + os.sep
 _STANDARD = os.path.dirname(contextlib.__file__) + os.sep
-_is_theirs: dict[str, bool] = {}
+_is_users: dict[str, bool] = {}
 
 
 def versions() -> dict[str, str]:
@@ -24,20 +25,12 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version(), "numpy": np.__version__, **found}
 
 
-def uses_tf32(torch: Any) -> bool:
-    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
-    return torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32"
-
-
-def numeric_settings() -> dict[str, Any]:
+def numeric_settings() -> NumericSettings:
     torch = sys.modules.get("torch")
     if torch is None or not hasattr(torch, "backends"):
-        return {}
-    return {
-        "tf32": uses_tf32(torch),
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "default_dtype": dtype_name(torch.get_default_dtype()),
-    }
+        return NumericSettings()
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return NumericSettings(accelerator.uses_tf32(), deterministic, dtype_name(torch.get_default_dtype()))
 
 
 def coarse_arithmetic() -> str | None:
@@ -53,11 +46,11 @@ def user_frame(frame: FrameType | None) -> FrameType | None:
     """Return the nearest frame that is not torch's, Python's or ours."""
     while frame is not None:
         path = frame.f_code.co_filename
-        if path not in _is_theirs:
+        if path not in _is_users:
             torch = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or _PACKAGE) + os.sep
             standard = path.startswith((_STANDARD, "<frozen")) and "site-packages" not in path
-            _is_theirs[path] = not standard and not path.startswith((_PACKAGE, torch))
-        if _is_theirs[path]:
+            _is_users[path] = not standard and not path.startswith((_PACKAGE, torch))
+        if _is_users[path]:
             return frame
         frame = frame.f_back
     return None

@@ -1,218 +1,247 @@
-"""Turns what watchers see into records: at once on the CPU, and once a step from an accelerator."""
+"""The one write path. Values become records at once on the CPU, and once a step from an accelerator."""
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 
-from easy_debug.analysis.findings.finding import place
-from easy_debug.base.errors import EasyDebugError
-from easy_debug.capture.recording import session
-from easy_debug.capture.summaries import cpu as quick
-from easy_debug.capture.summaries import device
-from easy_debug.store.runs.writer import NoRoomError
-from easy_debug.tensors import torch_tensors as bridge
+from easy_debug.adapters.registry import local_part
+from easy_debug.capture.recording import dump_files
+from easy_debug.capture.recording.failures import failed
+from easy_debug.capture.summaries import cpu
+from easy_debug.config import Settings
+from easy_debug.device import accelerator
+from easy_debug.device.isolation import unobserved
+from easy_debug.schema.events import Event
+from easy_debug.schema.layouts import Layout
+from easy_debug.schema.leaf import NO_STATS, Leaf, Signature, Stats
+from easy_debug.schema.levels import Level
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import Role, place
+from easy_debug.store.runs.budget import NoRoomError
+from easy_debug.store.runs.writer import Writer
+from easy_debug.tensors import torch_tensors
 from easy_debug.tensors.dense import Dense
-from easy_debug.tensors.digest import digest
-from easy_debug.tensors.leaves import Entry, describe_leaf, tensor_entry
-from easy_debug.tensors.shards import Layout
-from easy_debug.tensors.statistics import nonfinite, statistics
-from easy_debug.tensors.trees import flatten
+from easy_debug.tensors.trees import flatten, normalise
 
-# A leaf's path, a tensor or a number, and its layout where the tensor does not tell.
-Value = tuple[str, Any, Layout | None]
-_MOST_PINNED, _MOST_WAITING = 1 << 30, 20_000
+if TYPE_CHECKING:
+    from easy_debug.capture.summaries.device import Pending
+
+_MOST_PINNED_BYTES, _MOST_WAITING = 1 << 30, 20_000
 
 
-def is_on_accelerator(tensor: torch.Tensor) -> bool:
-    return not tensor.is_cpu
+class Value(NamedTuple):
+    """A tensor or a scalar that becomes a leaf."""
+
+    path: str
+    content: Any
+    # Where the tensor itself does not tell.
+    layout: Layout | None = None
 
 
 @dataclass(slots=True)
-class Item:
+class Draft:
     """A record on its way to the writer."""
 
-    step: int
-    phase: str
-    name: str
-    fields: dict[str, Any]
-    level: str
-    leaves: list[Entry] = field(default_factory=list)
-    # Values to store, and numbers to fetch, each with its leaf.
-    values: list[tuple[Entry, Dense]] = field(default_factory=list)
-    pending: list[device.Pending] = field(default_factory=list)
-    copies: list[tuple[Entry, torch.Tensor, torch.device]] = field(default_factory=list)
+    record: Record
+    # Tensors to store, each with its leaf.
+    tensors: list[tuple[Leaf, Dense]] = field(default_factory=list)
+    # What an accelerator is still working on: numbers, and copies with the device that they come from.
+    pending: list[Pending] = field(default_factory=list)
+    copies: list[tuple[Leaf, Any, Any]] = field(default_factory=list)
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self.pending or self.copies)
+
+    def own_memory(self) -> None:
+        self.tensors = [(leaf, dense.like(dense.raw.copy())) for leaf, dense in self.tensors]
+
+
+class _Recent:
+    """What is known of the tensors of this step and the one before, so that equal ones are worked on once."""
+
+    def __init__(self) -> None:
+        self._step: int | None = None
+        self._now: dict[Signature, Leaf] = {}
+        self._before: dict[Signature, Leaf] = {}
+
+    def begin(self, step: int, forget: bool) -> None:
+        if step != self._step:
+            self._step, self._now, self._before = step, {}, {} if forget else self._now
+
+    def twin(self, leaf: Leaf) -> Leaf:
+        """Return the first leaf with this digest, which may be the given one."""
+        signature = leaf.signature
+        first = self._now[signature] = self._now.get(signature) or self._before.get(signature) or leaf
+        return first
+
+    def stats(self, leaf: Leaf) -> Stats | None:
+        stats = self.twin(leaf).stats
+        return None if stats is NO_STATS else stats
 
 
 class Recorder:
-    def __init__(self, owner: session.Session):
-        self._session = owner
+    def __init__(self, writer: Writer, settings: Settings):
+        self.writer, self.settings = writer, settings
         self._lock = threading.RLock()
-        self._waiting: list[Item] = []
-        self._pinned = 0
-        self._step: int | None = None
-        # What is known of the values of this step and the one before, by digest.
-        self._known: dict[Any, Entry] = {}
-        self._earlier: dict[Any, Entry] = {}
-        self._finite: set[Any] = set()
+        self._waiting: list[Draft] = []
+        self._pinned_bytes = 0
+        self._measured, self._stored = _Recent(), _Recent()
+        # The leaves that were finite when they were last measured on an accelerator.
+        self._finite: set[tuple[Role, str, str]] = set()
 
-    def capture(self, item: Item, values: Iterable[Value], exact: bool = True) -> Item:
+    def capture(self, record: Record, values: Iterable[Value], exact: bool = True) -> Draft:
         """Take what is needed of the values before the job changes them. `exact` asks a fingerprint for a digest."""
-        if item.step != self._step:
-            self._step, self._known, self._earlier = (
-                item.step,
-                {},
-                {} if self._session.writer.keep_steps else self._known,
-            )
-        for path, value, layout in values:
+        draft = Draft(record)
+        self._measured.begin(record.step, forget=False)
+        for value in values:
             try:
-                if isinstance(value, torch.Tensor):
-                    self._tensor(item, path, value, layout, exact)
-                else:
-                    item.leaves.append(describe_leaf(path, value))
+                self._add(draft, value, exact)
             except Exception as error:
-                item.fields["gap"] = session.failed(
-                    self._session.settings, place(item.phase, item.name, path), error
-                )
-        return item
+                record.gap = failed(self.settings, place(record.role, record.name, value.path), error)
+        return draft
 
-    def _tensor(self, item: Item, path: str, value: torch.Tensor, layout: Layout | None, exact: bool) -> None:
-        tensor, own = bridge.unwrap(value)
-        layout, exact = own or layout, exact or not tensor.is_floating_point()
-        if is_on_accelerator(tensor) and bridge.is_ordinary(tensor) and device.can_measure(tensor):
-            self._start(item, tensor, device.entry_of(path, tensor, layout), exact)
+    def _add(self, draft: Draft, value: Value, exact: bool) -> None:
+        if not torch_tensors.is_tensor(value.content):
+            self._add_on_cpu(draft, value.path, value.content)
             return
-        if not layout and quick.applies(tensor) and self._take_quickly(item, path, tensor, exact):
+        tensor, own_layout = local_part(value.content)
+        layout = own_layout or value.layout
+        exact = exact or not tensor.is_floating_point()
+        is_ordinary = torch_tensors.is_ordinary(tensor)
+        if is_ordinary and accelerator.holds(tensor) and torch_tensors.has_arithmetic(tensor):
+            self._start_on_device(draft, torch_tensors.type_leaf(value.path, tensor, layout), tensor, exact)
             return
-        for inner, leaf in flatten(bridge.from_torch(tensor)).items():
-            name = f"{path}.{inner}" if path and inner else path or inner
-            if not isinstance(leaf, Dense):
-                item.leaves.append(describe_leaf(name, leaf))
-                continue
-            leaf.layout = layout
-            if item.level != "fingerprint":
-                self._describe(item, tensor_entry(name, leaf), leaf)
-            elif inner or leaf.note or not (entry := quick.any_fingerprint(name, tensor, leaf, exact)):
-                item.leaves.append(describe_leaf(name, leaf, "fingerprint"))
-            else:
-                item.leaves.append(entry)
+        # A sparse or nested tensor, or a subclass, may be several leaves.
+        for inner, content in flatten(torch_tensors.from_torch(tensor)).items():
+            if isinstance(content, Dense):
+                content.layout = layout
+            path = ".".join(filter(None, (value.path, inner)))
+            self._add_on_cpu(draft, path, content, tensor if is_ordinary else None, exact)
 
-    def _take_quickly(self, item: Item, path: str, tensor: torch.Tensor, exact: bool) -> bool:
-        """Return False, with nothing done, if the tensor needs the general way after all."""
-        entry: Entry = {"path": path, "dtype": "float32", "shape": list(tensor.shape)}
-        if item.level == "fingerprint":
-            if exact or not quick.add_fingerprint(entry, tensor):
-                return False
+    def _add_on_cpu(self, draft: Draft, path: str, content: Any, tensor: Any = None, exact: bool = True) -> None:
+        record = draft.record
+        is_stored = record.level is Level.TENSOR and isinstance(content, Dense)
+        if is_stored:
+            content = content.contiguous()
+        # A job that only dumps may never leave step 0, and what is remembered would grow for ever.
+        known_stats = None if record.role.traits.freeform else self._measured.stats
+        leaf = cpu.summarise(path, content, record.level, tensor, exact, known_stats)
+        record.leaves.append(leaf)
+        if is_stored:
+            draft.tensors.append((leaf, content))
+
+    def _start_on_device(self, draft: Draft, leaf: Leaf, tensor: Any, exact: bool) -> None:
+        from easy_debug.capture.summaries import device
+
+        record = draft.record
+        accelerator.refuse_during_capture(tensor)
+        if record.level is Level.TENSOR:
+            host = unobserved(accelerator.start_copy_to_host)(tensor)
+            draft.copies.append((leaf, host, tensor.device))
+            self._pinned_bytes += host.nbytes
         else:
-            entry["digest"] = quick.digest(tensor)
-            key = (entry["digest"], "float32", tuple(entry["shape"]))
-            known = self._known.get(key) or self._earlier.get(key) or {"stats": quick.statistics(tensor)}
-            self._known[key], entry["stats"] = known, known["stats"]
-            if item.level == "tensor":
-                item.values.append((entry, bridge.from_torch(tensor)))
-        item.leaves.append(entry)
-        return True
+            expect_finite = (record.role, record.name, leaf.path) in self._finite
+            draft.pending.append(device.start(tensor, leaf, record.level, exact, expect_finite))
+        record.leaves.append(leaf)
 
-    def _describe(self, item: Item, entry: Entry, dense: Dense, append: bool = True) -> None:
-        if not dense.raw.flags.c_contiguous:
-            dense = dense.like(np.ascontiguousarray(dense.raw))
-        entry["digest"] = digest(dense)
-        key = (entry["digest"], dense.dtype, dense.shape)
-        known = self._known.get(key) or self._earlier.get(key) or {"stats": statistics(dense)}
-        self._known[key], entry["stats"] = known, known["stats"]
-        item.leaves += [entry] * append
-        if item.level == "tensor":
-            item.values.append((entry, dense))
+    def _complete(self, drafts: list[Draft]) -> None:
+        """Wait for the accelerators."""
+        from easy_debug.capture.summaries import device
 
-    def _start(self, item: Item, tensor: torch.Tensor, entry: Entry, exact: bool) -> None:
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise EasyDebugError("a value cannot be read during CUDA graph capture")
-        if item.level == "tensor":
-            with bridge.unobserved():
-                host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-                host.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
-            item.copies.append((entry, host, tensor.device))
-            self._pinned += host.nbytes
-        else:
-            finite = (item.phase, item.name, entry["path"]) in self._finite
-            item.pending.append(device.start(tensor, entry, item.level, exact, finite))
-        item.leaves.append(entry)
+        device.fetch([pending for draft in drafts for pending in draft.pending])
+        for source in {source for draft in drafts for *_, source in draft.copies}:
+            accelerator.synchronize(source)
+        for draft in drafts:
+            record = draft.record
+            for leaf, host, _ in draft.copies:
+                dense = torch_tensors.from_torch(host)
+                summary = cpu.summarise(leaf.path, dense, Level.TENSOR, host, known_stats=self._measured.stats)
+                leaf.stats, leaf.digest = summary.stats, summary.digest
+                draft.tensors.append((leaf, dense))
+            for leaf in (pending.leaf for pending in draft.pending):
+                if leaf.stats.nonfinite or leaf.stats.rough or record.role.traits.freeform:
+                    self._finite.discard((record.role, record.name, leaf.path))
+                else:
+                    self._finite.add((record.role, record.name, leaf.path))
+            draft.pending, draft.copies = [], []
 
-    def detach(self, item: Item) -> Item:
-        """Make an item complete, and independent of the job's memory, so that it can be held back."""
-        self._complete([item])
-        item.values = [(entry, dense.like(dense.raw.copy())) for entry, dense in item.values]
-        return item
+    def detach(self, draft: Draft) -> None:
+        """Make a draft complete, and independent of the job's memory, so that it can be held back."""
+        if not draft.is_complete:
+            self._complete([draft])
+        draft.own_memory()
 
-    def put(self, item: Item, now: bool = False) -> None:
+    def put(self, draft: Draft, now: bool = False) -> None:
         with self._lock:
-            if not (self._waiting or item.pending or item.copies):
-                self._write(item)
+            if draft.is_complete and not self._waiting:
+                self._write(draft)
                 return
-            item.values = [(entry, dense.like(dense.raw.copy())) for entry, dense in item.values]
-            self._waiting.append(item)
-            if now or self._pinned > _MOST_PINNED or len(self._waiting) > _MOST_WAITING:
+            draft.own_memory()
+            self._waiting.append(draft)
+            if now or self._pinned_bytes > _MOST_PINNED_BYTES or len(self._waiting) > _MOST_WAITING:
                 self.flush()
-
-    def _complete(self, items: list[Item]) -> None:
-        device.fetch([pending for item in items for pending in item.pending])
-        for source in {source for item in items for *_, source in item.copies if source.type == "cuda"}:
-            torch.cuda.synchronize(source)
-        for item in items:
-            for entry, host, _ in item.copies:
-                self._describe(item, entry, bridge.from_torch(host), append=False)
-            for pending in item.pending:
-                stats = pending.entry["stats"]
-                change = self._finite.discard if nonfinite(stats) or "rough" in stats else self._finite.add
-                change((item.phase, item.name, pending.entry["path"]))
-            item.pending, item.copies = [], []
 
     def flush(self) -> None:
         with self._lock:
-            items, self._waiting, self._pinned = self._waiting, [], 0
-            if not items:
+            drafts, self._waiting, self._pinned_bytes = self._waiting, [], 0
+            if not drafts:
                 return
             try:
-                self._complete(items)
+                self._complete(drafts)
             except Exception as error:
-                cause = session.failed(self._session.settings, f"step {items[0].step}", error)
-                items = [
-                    Item(item.step, item.phase, item.name, item.fields | {"gap": cause}, item.level)
-                    for item in items
-                ]
-            for item in items:
-                self._write(item)
+                cause = failed(self.settings, f"step {drafts[0].record.step}", error)
+                for draft in drafts:
+                    draft.record.gap, draft.record.leaves, draft.tensors = cause, [], []
+            for draft in drafts:
+                self._write(draft)
 
-    def finish(self, error: BaseException | None) -> None:
-        self.flush()
-
-    def _write(self, item: Item) -> None:
-        writer, fields = self._session.writer, item.fields
-        for entry, dense in item.values:
-            known = self._known.get((entry["digest"], dense.dtype, dense.shape), {})
+    def _write(self, draft: Draft) -> bool:
+        record = draft.record
+        # A value may not lie in the file of another step if steps' files are deleted.
+        self._stored.begin(record.step, forget=bool(self.writer.keep_steps))
+        for leaf, dense in draft.tensors:
+            first = self._stored.twin(leaf)
             try:
-                if "file" not in known or (writer.keep_steps and known["step"] != item.step):
-                    known["file"], known["offset"] = writer.pack_value(
-                        item.step, dense.raw.reshape(-1).view(np.uint8)
+                if first.file is None:
+                    first.file, first.offset = self.writer.pack_value(
+                        record.step, dense.raw.reshape(-1).view(np.uint8)
                     )
-                    known["step"] = item.step
-                entry["file"], entry["offset"] = known["file"], known["offset"]
+                leaf.file, leaf.offset = first.file, first.offset
             except (NoRoomError, OSError) as error:
-                fields["dropped"] = session.failed(self._session.settings, place(item.phase, item.name), error)
-        if item.level != "tensor":
-            fields["level"] = item.level
-        fields["leaves"] = item.leaves
+                record.dropped = failed(self.settings, place(record.role, record.name), error)
         try:
-            writer.record(item.step, item.phase, item.name, fields)
+            self.writer.record(record)
         except OSError as error:
-            session.failed(self._session.settings, place(item.phase, item.name), error)
+            failed(self.settings, place(record.role, record.name), error)
+            return False
+        return True
 
-    def event(self, kind: str, **fields: Any) -> None:
-        with contextlib.suppress(OSError):
-            self._session.writer.event(kind, **fields)
+    def dump(self, record: Record, value: Any, label: str) -> str | None:
+        """Record any value now. At level tensor it gets a file of its own, whose path is returned."""
+        self.flush()
+        if record.level is not Level.TENSOR:
+            leaves = flatten(normalise(value, on_tensor=lambda tensor: tensor))
+            self.put(self.capture(record, (Value(*leaf) for leaf in leaves.items())), now=True)
+            return None
+        encoded = dump_files.encode(value)
+        record.leaves = encoded.leaves
+        try:
+            record.file, record.size = self.writer.write_value(record.step, label, encoded.suffix, encoded.parts)
+            record.frame = encoded.frame
+        except (NoRoomError, OSError) as error:
+            record.dropped = failed(self.settings, repr(record.name), error)
+        with self._lock:
+            is_written = self._write(Draft(record))
+        return f"{self.writer.folder}/{record.file}" if is_written and record.file else None
+
+    def event(self, event: Event) -> None:
+        try:
+            self.writer.event(event)
+        except OSError as error:
+            failed(self.settings, "the index", error)

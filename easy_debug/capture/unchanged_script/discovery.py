@@ -3,120 +3,161 @@
 from __future__ import annotations
 
 import gc
-import multiprocessing
-import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn import Module
 
-from easy_debug.adapters import model as parallel
-from easy_debug.base.errors import describe
-from easy_debug.capture.probes.collectives import start_watching, watch_collectives
-from easy_debug.capture.probes.filters import Filters, parse_phases
-from easy_debug.capture.probes.modules import PHASES, ModelWatcher, watched_models
-from easy_debug.capture.probes.ops import watch_ops
-from easy_debug.capture.probes.watcher import NonfiniteError
-from easy_debug.capture.recording.session import warn_once
-from easy_debug.capture.runtime import clock as steps
+from easy_debug.adapters import registry
+from easy_debug.adapters.frameworks.compile import traced_classes
+from easy_debug.adapters.model import ModelTree
+from easy_debug.capture.probes.filters import Filters
+from easy_debug.capture.probes.modules import ModelWatcher, open_watchers
+from easy_debug.capture.recording import failures, lifetime
+from easy_debug.capture.runtime import frameworks, hooks
+from easy_debug.capture.runtime.attachments import Attachments
+from easy_debug.capture.runtime.guard import absorb
+from easy_debug.capture.runtime.updates import callers, held_parameters, updates
+from easy_debug.schema.roles import Role
 
 
-def _parameter_ids(optimizer: Any) -> set[int]:
-    return {id(parameter) for group in vars(optimizer).get("param_groups", ()) for parameter in group["params"]}
+def _instances(kind: type) -> list[Any]:
+    # Not `isinstance`, which would ask proxies and lazy modules for their class.
+    return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), kind)]
 
 
-def _owner(module: torch.nn.Module) -> torch.nn.Module:
+def _has_parameters(module: Module) -> bool:
+    return "_parameters" in vars(module) and next(module.parameters(), None) is not None
+
+
+def _keyword_arguments() -> dict[str, Any]:
+    """A global hook is not handed them, so they are read from the frame of torch's that calls it."""
+    frame = next(frame for frame in callers() if frame.f_code.co_filename == torch.nn.modules.module.__file__)
+    return frame.f_locals.get("kwargs", {})
+
+
+def _owner(module: Module) -> Module:
     """Return the model whose method calls this module, as when a script calls `model.forward` itself."""
-    frame: Any = sys._getframe()
-    while (frame := frame.f_back) is not None:
-        caller = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
-        if (
-            isinstance(caller, torch.nn.Module)
-            and frame.f_code.co_name != "__init__"
-            and any(part is module for part in caller.modules())
-        ):
+    for frame in callers():
+        code = frame.f_code
+        caller = (
+            frame.f_locals.get("self")
+            if code.co_varnames[:1] == ("self",) and code.co_name != "__init__"
+            else None
+        )
+        if isinstance(caller, Module) and any(part is module for part in caller.modules()):
             module = caller
     return module
 
 
-class _Discovery:
-    def __init__(self, phases: frozenset[str], on_nonfinite: str):
-        self._phases, self._on_nonfinite = phases, on_nonfinite
-        self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+def _outermost(modules: list[Module]) -> Iterator[Module]:
+    inner = {id(child) for module in modules for child in module.children()}
+    return (module for module in modules if id(module) not in inner)
+
+
+class _FoundWatcher(ModelWatcher):
+    def outlived(self) -> None:
+        """Parts that outlive their model are found again, as models of their own."""
+
+
+class Discovery:
+    def __init__(self, roles: frozenset[Role], on_nonfinite: str):
+        self._roles, self._on_nonfinite = roles, on_nonfinite
+        self._seen: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.watchers: list[Any] = []
+        self._watched_classes: set[str] = set()
+        self.attachments = Attachments()
+        self.attachments.keep(hooks.before_any_module("a model", self._on_call))
+        self.attachments.listen(frameworks.model_called, "a model", self._on_model_called)
+        self.attachments.listen(updates.stepping, "an optimizer", self._on_step)
+        self.attachments.listen(lifetime.ending, "the end of the run", self._mark_compiled_models)
 
-    def on_call(self, module: torch.nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or id(module) in self._known:
+    @property
+    def has_found_model(self) -> bool:
+        return bool(self._watched_classes)
+
+    def _on_call(self, module: Module, args: Any) -> None:
+        if id(module) not in self._seen:
+            self._on_model_called(module, args, _keyword_arguments())
+
+    def _on_model_called(self, module: Module, args: Any, kwargs: Any) -> None:
+        if id(module) in self._seen or registry.current_pass().is_rehearsal:
             return
+        self._seen[id(module)] = module
+        if _has_parameters(module) and (watcher := self._watch(_owner(module))):
+            watcher.catch_up(module, args, kwargs)
+
+    def _watch(self, model: Module) -> ModelWatcher | None:
         try:
-            # A global hook is not handed the keyword arguments.
-            self._adopt(module, args, sys._getframe(1).f_locals.get("kwargs", {}))
-        except NonfiniteError:
-            raise
+            return self._watch_unless_watched(model)
         except Exception as error:
-            warn_once(
-                "discovery",
-                f"cannot watch a {type(module).__name__}: {describe(error)}. Call watch() in the script.",
-            )
+            absorb(f"the model {type(model).__name__}", error, whole_run=True)
+            return None
 
-    def _adopt(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        self._known[id(module)] = module
-        if next(module.parameters(), None) is None:
-            return
-        model = _owner(module)
-        parts = list(model.modules())
-        self._known.update({id(part): part for part in parts})
-        core = parallel.wrappers_and_core(model)[-1]
-        if any(part is core for other in watched_models() for part in other.modules()):
-            return
-        watcher = ModelWatcher(model, [], Filters(on_nonfinite=self._on_nonfinite), self._phases, [], None)
-        self.watchers.append((weakref.ref(model), watcher))
+    def _watch_unless_watched(self, model: Module) -> ModelWatcher | None:
+        parts = {id(part): part for part in model.modules()}
+        self._seen.update(parts)
+        self._watched_classes.update(type(part).__name__ for part in parts.values())
+        core = ModelTree(model).nodes[0].core
+        if any(part is core for _, other in open_watchers() for part in other.modules()):
+            return None
+        watcher = _FoundWatcher(model, Filters(on_nonfinite=self._on_nonfinite), self._roles)
+        weakref.finalize(model, self._forget, list(parts)).atexit = False
         # The optimizer must be known before its first step, or micro-batches would count as steps.
-        for found in gc.get_objects():
-            if issubclass(type(found), torch.optim.Optimizer):
-                self._bind(found)
-        watcher.catch_up(module, args, kwargs)
-
-    def _bind(self, optimizer: Any) -> None:
-        own = _parameter_ids(optimizer)
-        for reference, watcher in self.watchers:
-            model = reference()
-            if model is not None and own.intersection(parallel.parameter_ids(model)):
-                watcher.clock.optimizers.add(optimizer)
-
-    def on_step(self, optimizer: Any) -> None:
-        if optimizer not in self._optimizers:
-            self._optimizers.add(optimizer)
+        for optimizer in _instances(torch.optim.Optimizer):
             self._bind(optimizer)
-            # One that steps copies of the weights, as mixed-precision wrappers do, still counts the steps.
-            if not any(watcher.clock.optimizers for _, watcher in self.watchers):
-                for _, watcher in self.watchers[:1]:
-                    watcher.clock.optimizers.add(optimizer)
+        return watcher
 
+    def _forget(self, parts: list[int]) -> None:
+        for part in parts:
+            self._seen.pop(part, None)
 
-class _InChildren:
-    """Multiprocessing pickles its config for each child that it spawns, and unpickling this starts us there."""
+    def _bind(self, optimizer: Any) -> set[int]:
+        """Give an optimizer to the models that it trains. Return the ids of its parameters that none of them has."""
+        held = set(map(id, held_parameters(optimizer)))
+        unclaimed = set(held)
+        for watcher, model in open_watchers():
+            own = held & ModelTree(model).parameter_ids()
+            unclaimed -= own
+            if own and isinstance(watcher, _FoundWatcher):
+                watcher.clock.optimizers.add(optimizer)
+        return unclaimed
 
-    def __init__(self, *arguments: Any):
-        self._arguments = arguments
+    def _on_step(self, optimizer: Any) -> None:
+        if optimizer in self._optimizers:
+            return
+        self._optimizers.add(optimizer)
+        unclaimed = self._bind(optimizer)
+        if unclaimed and traced_classes:
+            # A model that only compiled functions call runs no hook, but its optimizer leads to it.
+            holders = [
+                m
+                for m in _instances(Module)
+                if _has_parameters(m) and not unclaimed.isdisjoint(map(id, m.parameters()))
+            ]
+            for model in _outermost(holders):
+                self._watch(model)
+            self._bind(optimizer)
+        found = [watcher for watcher, _ in open_watchers() if isinstance(watcher, _FoundWatcher)]
+        # One that steps copies of the weights, as mixed-precision wrappers do, still counts the steps.
+        if found and not any(watcher.clock.optimizers for watcher in found):
+            found[0].clock.optimizers.add(optimizer)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return start, (*self._arguments, True)
-
-
-def start(phases: Any, on_nonfinite: str, ops: bool, collectives: bool, in_child: bool = False) -> list[Any]:
-    """Return the list that the watched models are added to."""
-    process: Any = multiprocessing.current_process()
-    process._config["easy_debug_run"] = _InChildren(
-        phases, on_nonfinite, False, collectives
-    )  # Ops: too many in a loader.
-    discovery = _Discovery(parse_phases(phases, PHASES), on_nonfinite)
-    torch.nn.modules.module.register_module_forward_pre_hook(discovery.on_call)
-    steps.lookouts.append(discovery.on_step)
-    if collectives and torch.distributed.is_available():
-        # A child does not yet know whether it is a rank or a DataLoader's worker.
-        start_watching() if in_child else watch_collectives()
-    if ops:
-        watch_ops(on_nonfinite=on_nonfinite)
-    return [] if in_child else discovery.watchers
+    def _mark_compiled_models(self) -> None:
+        """Say which models ran only inside compiled functions, with no optimizer to lead to them."""
+        unwatched = traced_classes - self._watched_classes
+        if not unwatched:
+            return
+        watched = {id(part) for _, model in open_watchers() for part in model.modules()}
+        alive = [module for module in _instances(Module) if type(module).__name__ in unwatched]
+        models = [module for module in alive if id(module) not in watched and _has_parameters(module)]
+        names = {type(model).__name__ for model in _outermost(models)}
+        if not names and not watched and not self.has_found_model:
+            # They may be gone by now. With nothing else watched, there is no doubt that they were the model.
+            names = unwatched - {type(module).__name__ for module in alive}
+        for name in sorted(names):
+            cause = "it only ran inside a compiled function; run once with TORCHDYNAMO_DISABLE=1"
+            failures.warn_once((name, cause), f"cannot record the model {name}: {cause}.")
+            lifetime.mark_unrecorded(f"the model {name}", cause)

@@ -16,14 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from easy_debug.base.errors import EasyDebugError, NotFoundError, describe
-from easy_debug.base.text import decode_text, suggestion, wide_encoding
+from easy_debug.base.errors import EasyDebugError, NotFoundError, describe, not_found
+from easy_debug.base.text import decode_text, wide_encoding
 from easy_debug.store.formats import checkpoints, numpy_files, safetensors, text_files, torch_files
 from easy_debug.store.formats.archive import Archive
 from easy_debug.store.formats.buffers import open_buffer
 from easy_debug.store.formats.pickled_torch import TorchBuilders
 from easy_debug.store.sources import is_remote, read_remote_file
-from easy_debug.tensors import torch_tensors as bridge
+from easy_debug.tensors import torch_tensors
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.trees import MAX_DEPTH, StandIn, normalise
 
@@ -38,12 +38,6 @@ class Contents:
     format: str
     # Whether torch would load a kind of tensor that `value` only stands for.
     unusual: bool = False
-
-
-def not_found(path: str) -> NotFoundError:
-    folder = os.path.dirname(path) or "."
-    hint = suggestion(os.path.basename(path), os.listdir(folder)) if os.access(folder + "/.", os.R_OK) else ""
-    return NotFoundError(f"{path}: no such file or folder.{hint or ' Check the path.'}")
 
 
 @contextlib.contextmanager
@@ -68,20 +62,34 @@ def _blaming(path: str) -> Iterator[None]:
         raise EasyDebugError(f"{path}: it is damaged ({describe(error)}). Copy or save it again.") from None
 
 
-def parse(buffer: Any, path: str) -> Contents:
-    head, suffix = bytes(buffer[:512]), os.path.splitext(path)[1].lower()
-    builders = TorchBuilders()
+def _refuse_unreadable(head: bytes, suffix: str) -> None:
     if not head and suffix != ".txt":
         raise EasyDebugError("it is empty (0 bytes). Copy or save it again.")
     if head.startswith(b"version https://git-lfs"):
         raise EasyDebugError("it is a Git LFS pointer, not the data. Run `git lfs pull`.")
+
+
+def _parse_zip(buffer: Any, suffix: str) -> Contents:
+    archive = Archive(buffer)
+    if folder := torch_files.torch_folder(archive):
+        builders = TorchBuilders()
+        return Contents(torch_files.read_torch_zip(archive, folder, builders), "torch", builders.unusual)
+    if suffix == ".npz" or any(name.endswith(".npy") for name in archive.members):
+        return Contents(numpy_files.read_npz(archive), "npz")
+    raise EasyDebugError("it is a zip file that neither torch nor NumPy wrote. Unpack it first.")
+
+
+def _parse_pickle(buffer: Any) -> Contents:
+    builders = TorchBuilders()
+    value, legacy = torch_files.read_pickle_or_legacy(buffer, builders)
+    return Contents(value, "torch legacy" if legacy else "pickle", builders.unusual)
+
+
+def parse(buffer: Any, path: str) -> Contents:
+    head, suffix = bytes(buffer[:512]), os.path.splitext(path)[1].lower()
+    _refuse_unreadable(head, suffix)
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        archive = Archive(buffer)
-        if folder := torch_files.torch_folder(archive):
-            return Contents(torch_files.read_torch_zip(archive, folder, builders), "torch", builders.unusual)
-        if suffix == ".npz" or any(name.endswith(".npy") for name in archive.members):
-            return Contents(numpy_files.read_npz(archive), "npz")
-        raise EasyDebugError("it is a zip file that neither torch nor NumPy wrote. Unpack it first.")
+        return _parse_zip(buffer, suffix)
     if head.startswith(numpy_files.MAGIC):
         return Contents(numpy_files.read_npy_file(buffer), "npy")
     if safetensors.is_safetensors(head):
@@ -89,15 +97,12 @@ def parse(buffer: Any, path: str) -> Contents:
     for magic, tool in _COMPRESSED.items():
         if head.startswith(magic):
             raise EasyDebugError(f"it is compressed with {tool}. Unpack it first.")
-    certain = re.match(rb"\x80[\x02-\x05]|L119547037146038801333356L", head)
-    if certain or (suffix not in (".txt", ".json", *_LINES) and (suffix in _BINARY or buffer[-1:] == b".")):
-        try:
-            value, legacy = torch_files.read_pickle_or_legacy(buffer, builders)
-            return Contents(value, "torch legacy" if legacy else "pickle", builders.unusual)
-        except Exception:
-            # Pickle protocols 0 and 1 have no mark, so this was a guess.
-            if certain:
-                raise
+    if re.match(rb"\x80[\x02-\x05]|L119547037146038801333356L", head):
+        return _parse_pickle(buffer)
+    if suffix not in (".txt", ".json", *_LINES) and (suffix in _BINARY or buffer[-1:] == b"."):
+        # Pickle protocols 0 and 1 have no mark, so this is a guess.
+        with contextlib.suppress(Exception):
+            return _parse_pickle(buffer)
     return _parse_text(buffer, head, path, suffix)
 
 
@@ -200,7 +205,7 @@ def for_user(value: Any, done: dict[int, Any] | None = None) -> Any:
         return done[id(value)]
     result = value
     if isinstance(value, Dense):
-        result = done[id(value)] = bridge.to_user(value)
+        result = done[id(value)] = torch_tensors.to_user(value)
         for index in np.ndindex(value.shape) if value.raw.dtype == object else ():
             result[index] = for_user(result[index], done)
     elif isinstance(value, str):

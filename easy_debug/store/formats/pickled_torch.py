@@ -11,6 +11,7 @@ import numpy as np
 
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.text import tensor_type
+from easy_debug.schema.layouts import MeshShard, Placement
 from easy_debug.store.formats.buffers import array_in
 from easy_debug.tensors import dtypes, sparse
 from easy_debug.tensors.dense import Dense
@@ -76,8 +77,9 @@ def _short(name: str) -> str:
 def _placement(placement: StandIn) -> str:
     fields = placement.fields
     if "dim" in fields:
-        return ":".join(["S", *(str(fields[key]) for key in ("dim", "split_factor") if key in fields)])
-    return "R" if placement.class_name.endswith("Replicate") else f"P:{fields.get('reduce_op', 'sum')}"
+        return Placement(fields["dim"], fields.get("split_factor", 1)).text()
+    is_replicated = placement.class_name.endswith("Replicate")
+    return Placement(op=None if is_replicated else fields.get("reduce_op", "sum")).text()
 
 
 @dataclass
@@ -160,5 +162,5 @@ class TorchBuilders:
             return {name: field for name, field in fields.items() if isinstance(field, Dense)} or tensor
         shard = fields["_local_tensor"]
         placements = [_placement(placement) for placement in fields["_spec"].placements]
-        shard.layout = {"kind": "dtensor", "shape": shape, "placements": placements}
+        shard.layout = MeshShard(tuple(shape), tuple(placements))
         return shard

@@ -122,14 +122,7 @@ class _Reader(pickle._Unpickler):
         if not isinstance(maker, Global):
             return StandIn("<call>", (maker, *args))
         if maker in _NEW and args and isinstance(args[0], Global):
-            if maker == _NEW[0]:
-                return self.make(args[0], args[1:])
-            made = StandIn(str(args[0]), args[2] if type(args[2]) is tuple else ())
-            if type(args[2]) is dict:
-                made.entries = args[2]
-            elif args[2] is not None and type(args[2]) is not tuple:
-                made.items = args[2] if type(args[2]) is list else [args[2]]
-            return made
+            return self.make(args[0], args[1:]) if maker == _NEW[0] else _reconstructed(args[0], args[2])
         if maker.startswith("torch._tensor._rebuild_from_type") and maker in self.builders:
             return self.builders[maker](self.make(args[0], args[2]), args[1], args[3])
         if maker in self.builders:
@@ -235,6 +228,16 @@ class _Strict:
         cursor = self.cursor
         end = cursor.buffer.find(b"\n", cursor.position, min(cursor.stop, cursor.position + (1 << 28)))
         return self.read((cursor.stop if end < 0 else end) + 1 - cursor.position)
+
+
+def _reconstructed(kind: Global, contents: Any) -> StandIn:
+    """Stand in for what `copyreg._reconstructor` makes: a subclass of a built-in type, with that type's contents."""
+    made = StandIn(str(kind), contents if type(contents) is tuple else ())
+    if type(contents) is dict:
+        made.entries = contents
+    elif contents is not None and type(contents) is not tuple:
+        made.items = contents if type(contents) is list else [contents]
+    return made
 
 
 def read_pickle(

@@ -5,23 +5,19 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
-import re
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
 
-from easy_debug.schema import codec as lines
+from easy_debug.base.errors import DamagedError
+from easy_debug.base.interruptions import tolerate
+from easy_debug.schema import codec
+from easy_debug.schema.collectives import LogLine
+from easy_debug.schema.events import CollectivesLogged
+from easy_debug.schema.file_names import log_name, stacks_name
+from easy_debug.store.runs.index import Index
+from easy_debug.store.runs.writer import Writer
 
-if TYPE_CHECKING:
-    from easy_debug.store.runs.index import Index
-    from easy_debug.store.runs.writer import Writer
-
-SIDE_FILE = re.compile(r"(rank_\d+/)?(collectives-\w+-\d+\.jsonl|stacks-\w+\.txt)")
 SEGMENT_BYTES = 4 << 20
-
-
-def stacks_name(writer: str) -> str:
-    return f"stacks-{writer}.txt"
 
 
 class CollectiveLog:
@@ -33,28 +29,28 @@ class CollectiveLog:
         self._segment = -1
         self._size = SEGMENT_BYTES
         self._descriptor = -1
+        writer.event(CollectivesLogged())
 
-    def _name(self, segment: int) -> str:
-        return f"collectives-{self._writer.id}-{segment}.jsonl"
+    def _path(self, segment: int) -> str:
+        return f"{self._writer.folder}/{log_name(self._writer.id, segment)}"
 
-    def append(self, line: dict[str, Any]) -> None:
-        data = lines.encode_line(line)
+    def append(self, line: LogLine) -> None:
+        data = codec.encode_log_line(line)
         with self._lock:
             if self._size >= SEGMENT_BYTES:
                 self._rotate()
             self._size += os.write(self._descriptor, data)
-        if self._writer.mirrors:
-            self._writer.changed(self._name(self._segment))
+        if self._writer.listeners:
+            self._writer.changed(log_name(self._writer.id, self._segment))
 
     def _rotate(self) -> None:
-        path = f"{self._writer.folder}/{self._name(self._segment + 1)}"
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        descriptor = os.open(self._path(self._segment + 1), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         if self._descriptor >= 0:
             os.close(self._descriptor)
         self._descriptor, self._segment, self._size = descriptor, self._segment + 1, 0
         if self._segment > 2:
-            with contextlib.suppress(OSError):
-                os.unlink(f"{self._writer.folder}/{self._name(self._segment - 2)}")
+            with tolerate(OSError):
+                os.unlink(self._path(self._segment - 2))
 
     def close(self) -> None:
         with self._lock:
@@ -63,50 +59,42 @@ class CollectiveLog:
             self._descriptor, self._size = -1, 0
 
 
+def has_log(index: Index) -> bool:
+    return bool(index.events(CollectivesLogged))
+
+
+def _beside(index: Index, name: str) -> str:
+    return os.path.join(os.path.dirname(index.path), name)
+
+
 def _segments(index: Index) -> list[str]:
-    if not any(event["event"] == "collectives" for event in index.events):
+    if not has_log(index):
         return []
-    stem = os.path.join(os.path.dirname(index.path), f"collectives-{index.header['writer']}-")
-    paths = [path for path in glob.glob(glob.escape(stem) + "*.jsonl") if path[len(stem) : -6].isdigit()]
-    return sorted(paths, key=lambda path: int(path[len(stem) : -6]))
-
-
-def _stacks_path(index: Index) -> str:
-    return os.path.join(os.path.dirname(index.path), stacks_name(index.header["writer"]))
+    stem, suffix = _beside(index, log_name(index.header.writer, "\0")).split("\0")
+    numbers = [path[len(stem) : -len(suffix)] for path in glob.glob(f"{glob.escape(stem)}*{suffix}")]
+    return [f"{stem}{number}{suffix}" for number in sorted(filter(str.isdigit, numbers), key=int)]
 
 
 def side_files(index: Index) -> list[str]:
-    return _segments(index) + [path for path in [_stacks_path(index)] if os.path.exists(path)]
+    stacks = _beside(index, stacks_name(index.header.writer))
+    return [*_segments(index), stacks] if os.path.exists(stacks) else _segments(index)
 
 
-def read_log(index: Index) -> Iterator[dict[str, Any]]:
-    """Yield the lines that are left, in order. A line that cannot be read comes as `{"damaged": path}`."""
+def read_log(index: Index) -> Iterator[LogLine | DamagedError]:
+    """Yield the lines that are left, in order, and an error in the place of each that cannot be read."""
     for path in _segments(index):
         with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
             for data in file:
                 try:
-                    if data.endswith(b"\n"):
-                        yield dict(lines.decode_line(data))
-                except (ValueError, TypeError):
-                    yield {"damaged": path}
-
-
-def as_lines(index: Index) -> Iterator[dict[str, Any]]:
-    """Yield the logged calls as lines of records without leaves."""
-    for line in read_log(index):
-        if "op" in line:
-            yield line | {
-                "seq": -1,
-                "phase": "collective",
-                "name": line["op"],
-                "call": line["number"],
-                "leaves": [],
-            }
+                    if data.endswith(b"\n") and (line := codec.decode_log_line(data)):
+                        yield line
+                except ValueError:
+                    yield DamagedError(f"{path} is damaged: a line cannot be read")
 
 
 def read_stacks(index: Index) -> str:
     try:
-        with open(_stacks_path(index), "rb") as file:
+        with open(_beside(index, stacks_name(index.header.writer)), "rb") as file:
             return file.read().decode(errors="replace")
     except OSError:
         return ""

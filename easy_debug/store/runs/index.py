@@ -4,35 +4,34 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from easy_debug.base.errors import DamagedError, EasyDebugError
-from easy_debug.base.selection import Selection
-from easy_debug.schema import codec as lines
+from easy_debug.schema import codec
+from easy_debug.schema.events import End, Event, ModelFacts, SourceText, ValuesDropped, WorldSize
+from easy_debug.schema.header import VERSION, Header
+from easy_debug.schema.record import Record
 
-_PREFIX = np.frombuffer(b'{"step":', np.uint64)[0]
+SomeEvent = TypeVar("SomeEvent", bound=Event)
+_PREFIX = np.frombuffer(codec.RECORD_PREFIX, np.uint64)[0]
 _SCAN_BYTES = 4 << 20
 _DIGITS = 19
+# The columns of a span, which is a stretch of lines that are all records of one step.
 STEP, START, STOP, COUNT = range(4)
 
 
-def parse_header(data: bytes, where: str) -> dict[str, Any]:
+def parse_header(data: bytes, where: str) -> Header:
     try:
-        header = lines.decode_line(data)
-        version = header["version"]
-        newer = version > lines.VERSION
-        if not newer:
-            _ = header["run_id"] + header["writer"], header["rank"] + header["started"], header["world_size"]
-    except (ValueError, KeyError, TypeError):
+        return codec.decode_header(data)
+    except ValueError:
         raise DamagedError(f"{where} is damaged: its first line is no index header") from None
-    if newer:
+    except codec.NewerFormatError as error:
         raise EasyDebugError(
-            f"{where} is in format version {version}, newer than version {lines.VERSION}, which this release reads. "
+            f"{where} is in format version {error.version}, newer than version {VERSION}, which this release reads. "
             "Upgrade: pip install -U torch-easy-debug"
-        )
-    return header
+        ) from None
 
 
 def _steps_of_lines(data: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -40,14 +39,15 @@ def _steps_of_lines(data: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, n
     heads = np.lib.stride_tricks.sliding_window_view(data, 8 + _DIGITS + 1)[starts]
     is_record = np.ascontiguousarray(heads[:, :8]).view(np.uint64)[:, 0] == _PREFIX
     negative = heads[:, 8] == ord("-")
-    steps, going = np.zeros(len(starts), np.int64), is_record.copy()
+    steps = np.zeros(len(starts), np.int64)
+    in_number = is_record.copy()
     for column in range(8, heads.shape[1]):
         digit = heads[:, column].astype(np.int64) - ord("0")
         is_digit = (digit >= 0) & (digit <= 9)
-        going &= is_digit | (negative & (column == 8))
-        if not going.any():
+        in_number &= is_digit | (negative & (column == 8))
+        if not in_number.any():
             break
-        steps = np.where(going & is_digit, steps * 10 + digit, steps)
+        steps = np.where(in_number & is_digit, steps * 10 + digit, steps)
     return is_record, np.where(negative, -steps, steps)
 
 
@@ -58,27 +58,29 @@ class Index:
         self.path, self.place, self.folder = path, place, folder
         self.name = f"{place.rstrip('/')}/{folder}{os.path.basename(path)}"
         with open(path, "rb") as file:
-            first = file.readline(1 << 24)
-        self.header = parse_header(first, self.name)
-        self.rank: int = self.header["rank"]
-        self.world_size: int | None = self.header["world_size"]
-        # Set for a DataLoader worker or another child of the rank's own process.
-        self.worker: str | None = self.header.get("worker")
+            first_line = file.readline(1 << 24)
+        self._begin(parse_header(first_line, self.name), first_line)
+
+    def _begin(self, header: Header, header_line: bytes) -> None:
+        self.header, self.header_line = header, header_line
+        self.rank, self.world_size, self.worker = header.rank, header.world_size, header.worker
         self.attempt = 0
-        self._body = len(first)
         self._restart()
 
     def _restart(self) -> None:
         self.spans = np.empty((0, 4), np.int64)
-        self.events: list[dict[str, Any]] = []
         self.damage: list[str] = []
-        self.dropped: dict[int, int] = {}
-        self.end: dict[str, Any] | None = None
-        self.last: dict[str, Any] = {}
+        self.end: End | None = None
+        # The number of the last line, and a time after which nothing of ours touched the value files.
+        self.last_seq = -1
         self.sealed = 0.0
+        self._events: dict[type, list[Event]] = {}
+        self._dropped_before: dict[int, int] = {}
+        self._facts = ModelFacts()
         self._lines = 0
-        self._scanned = self._body
+        self._scanned = len(self.header_line)
         self._last_line = b""
+        self._last_time = 0.0
 
     def scan(self) -> None:
         """Take in the lines added since the last scan. A torn last line is not yet written."""
@@ -87,77 +89,108 @@ class Index:
             known = len(self._last_line)
             if os.pread(file.fileno(), known, self._scanned - known) != self._last_line:
                 self._restart()  # A merge has put lines in between.
-            found, size = [self.spans], _SCAN_BYTES
-            while self._scanned < stat.st_size:
-                data = os.pread(file.fileno(), min(size, stat.st_size - self._scanned), self._scanned)
-                if whole := data.rfind(b"\n") + 1:
-                    found.append(self._scan_lines(data, whole))
-                    self._scanned += whole
-                elif len(data) < size:
-                    break
-                else:
-                    size *= 4
-        if len(found) > 1:
-            self.spans = np.concatenate(found)
-            self.last = self._parse(self._last_line) or self.last
-        # A value file that is younger than this was copied or changed after it was written.
-        self.sealed = min(stat.st_mtime, self.last.get("time", 0.0) + 1)
+            new_spans = list(self._scan_to(file.fileno(), stat.st_size))
+        if new_spans:
+            self.spans = np.concatenate([self.spans, *new_spans])
+            if last := self._parse(self._last_line):
+                self.last_seq, self._last_time = last.seq, last.time
+        self.sealed = min(stat.st_mtime, self._last_time + 1)
+
+    def _scan_to(self, descriptor: int, end: int) -> Iterator[np.ndarray]:
+        size = _SCAN_BYTES
+        while self._scanned < end:
+            data = os.pread(descriptor, min(size, end - self._scanned), self._scanned)
+            if whole := data.rfind(b"\n") + 1:
+                yield self._scan_lines(data, whole)
+                self._scanned += whole
+            elif len(data) < size:
+                return
+            else:
+                size *= 4
 
     def _scan_lines(self, data: bytes, size: int) -> np.ndarray:
         array = np.frombuffer(data + bytes(32), np.uint8)
-        stops = np.flatnonzero(array[:size] == 10) + 1
+        stops = np.flatnonzero(array[:size] == ord("\n")) + 1
         starts = np.concatenate([[0], stops[:-1]])
         is_record, steps = _steps_of_lines(array, starts)
         self._lines += len(starts)
         self._last_line = data[starts[-1] : size]
         for line in np.flatnonzero(~is_record):
-            self._take_event(data[starts[line] : stops[line]])
+            self._take_event(self._parse(data[starts[line] : stops[line]]))
         records = np.flatnonzero(is_record)
         if not len(records):
             return np.empty((0, 4), np.int64)
-        first = np.flatnonzero(np.concatenate([[True], (np.diff(records) != 1) | (np.diff(steps[records]) != 0)]))
-        counts = np.diff(np.append(first, len(records)))
-        begins, ends = records[first], records[first + counts - 1]
-        return np.stack(
-            [steps[begins], starts[begins] + self._scanned, stops[ends] + self._scanned, counts], axis=1
-        )
+        begins_span = (np.diff(records) != 1) | (np.diff(steps[records]) != 0)
+        firsts = np.flatnonzero(np.concatenate([[True], begins_span]))
+        counts = np.diff(np.append(firsts, len(records)))
+        first_lines, last_lines = records[firsts], records[firsts + counts - 1]
+        columns = [
+            steps[first_lines],
+            starts[first_lines] + self._scanned,
+            stops[last_lines] + self._scanned,
+            counts,
+        ]
+        return np.stack(columns, axis=1)
 
-    def _parse(self, data: bytes) -> dict[str, Any] | None:
+    def _parse(self, data: bytes) -> Record | Event | None:
         try:
-            line = lines.decode_line(data)
-            if type(line["seq"]) is int and ("event" in line or _is_whole(line)):
-                return line
-        except (ValueError, KeyError, TypeError):
-            pass
-        message = f"{self.name} is damaged: a line cannot be read"
-        if message not in self.damage:
-            self.damage.append(message)
-        return None
+            return codec.decode_line(data)
+        except ValueError:
+            message = f"{self.name} is damaged: a line cannot be read"
+            if message not in self.damage:
+                self.damage.append(message)
+            return None
 
-    def _take_event(self, data: bytes) -> None:
-        event = self._parse(data) or {}
-        kind = event.get("event")
-        if kind == "dropped":
-            self.dropped[event["step"]] = event["seq"]
-        elif kind == "end":
-            self.end = event
-        elif kind == "world":
-            self.world_size = event["world_size"]
-        elif kind:
-            self.events.append(event)
-        elif event:
+    def _take_event(self, event: Record | Event | None) -> None:
+        if isinstance(event, Record):
             self.damage.append(f"{self.name} is damaged: a record does not start with its step")
+        elif isinstance(event, ValuesDropped):
+            self._dropped_before[event.step] = event.seq
+        elif isinstance(event, End):
+            self.end = event
+        elif isinstance(event, WorldSize):
+            self.world_size = event.world_size
+        elif event is not None:
+            self._events.setdefault(type(event), []).append(event)
+        if isinstance(event, ModelFacts):
+            self._facts = self._facts.updated(event)
+
+    def events(self, kind: type[SomeEvent]) -> list[SomeEvent]:
+        return self._events.get(kind, [])  # type: ignore[return-value]
+
+    @property
+    def facts(self) -> ModelFacts:
+        """All that the process's watchers found out."""
+        return self._facts
+
+    def source_text(self, label: str | None, variant: int | None = None) -> str | None:
+        """Return a source line as the job saw it, unless the label fits several."""
+        texts = {
+            event.code
+            for event in self.events(SourceText)
+            if event.source == label and variant in (None, event.variant)
+        }
+        return texts.pop() if len(texts) == 1 else None
+
+    def was_dropped(self, record: Record) -> bool:
+        return self._dropped_before.get(record.step, -1) > record.seq
 
     @property
     def lost_lines(self) -> int:
-        return 0 if self.header.get("partial") else max(self.last.get("seq", -1) + 1 - self._lines, 0)
+        return 0 if self.header.partial else max(self.last_seq + 1 - self._lines, 0)
+
+    @property
+    def is_damaged(self) -> bool:
+        return bool(self.damage or self.lost_lines)
 
     @property
     def ended(self) -> bool:
-        return self.end is not None and self.end["seq"] == self.last.get("seq")
+        return self.end is not None and self.end.seq == self.last_seq
 
-    def filter(self, name: str) -> Selection | None:
-        return Selection.of(self.header.get("filters", {}).get(name))
+    @property
+    def failure(self) -> End | None:
+        """The end of a process that an exception ended."""
+        return self.end if self.end and self.end.exception is not None else None
 
     def read_bytes(self, start: int, stop: int) -> bytes:
         descriptor = os.open(self.path, os.O_RDONLY)
@@ -169,27 +202,20 @@ class Index:
     def body(self) -> bytes:
         """Return the scanned lines after the header."""
         with open(self.path, "rb") as file:
-            file.seek(self._body)
-            return file.read(self._scanned - self._body)
+            file.seek(len(self.header_line))
+            return file.read(self._scanned - len(self.header_line))
 
-    def parse_records(self, data: bytes) -> list[dict[str, Any]]:
+    def parse_records(self, data: bytes) -> list[Record]:
         try:
-            # One call for all lines is much faster than one a line.
-            records = lines.decode_line(b"[" + data[:-1].replace(b"\n", b",") + b"]")
-            if all(map(_is_whole, records)):
-                return records
-        except (ValueError, TypeError):
-            pass
-        return [record for line in data.split(b"\n")[:-1] if (record := self._parse(line))]
+            return codec.decode_records(data)
+        except ValueError:
+            lines = map(self._parse, data.split(b"\n")[:-1])
+            return [line for line in lines if isinstance(line, Record)]
 
-    def read_spans(self, spans: np.ndarray) -> Iterator[dict[str, Any]]:
+    def read_spans(self, spans: np.ndarray) -> Iterator[Record]:
         for _, start, stop, _ in spans.tolist():
             yield from self.parse_records(self.read_bytes(start, stop))
 
-    def last_record(self) -> dict[str, Any] | None:
+    def last_record(self) -> Record | None:
         records = list(self.read_spans(self.spans[-1:]))
         return records[-1] if records else None
-
-
-def _is_whole(record: dict[str, Any]) -> bool:
-    return "leaves" in record and "name" in record and "phase" in record and "seq" in record

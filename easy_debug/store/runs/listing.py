@@ -1,85 +1,102 @@
-"""What a run holds, as text."""
+"""What a run holds, as `ls` and a notebook show it."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from easy_debug.analysis.findings.finding import place
 from easy_debug.base.selection import name_numbers, name_ranks
 from easy_debug.base.text import byte_size, count, escape, shorten
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import place
 from easy_debug.store.runs.value_files import stored_size
-from easy_debug.tensors.leaves import entry_type
 
 if TYPE_CHECKING:
-    from easy_debug.store.runs.recorded import Record
     from easy_debug.store.runs.run import Run
+
+_MOST_HOSTS = 4
 
 
 def record_type(record: Record) -> str:
-    if "gap" in record.line:
+    if record.gap is not None:
         return "not recorded"
-    return entry_type(record.leaves[0]) if len(record.leaves) == 1 else f"{len(record.leaves)} leaves"
+    return record.leaves[0].type_name if len(record.leaves) == 1 else f"{len(record.leaves)} leaves"
 
 
 def describe_ranks(run: Run) -> list[str]:
     """Return a line for each host, and one for the ranks that are absent."""
     by_host: dict[str, set[int]] = {}
     for index in run.indexes:
-        by_host.setdefault(index.header.get("host", "an unknown host"), set()).add(index.rank)
+        by_host.setdefault(index.header.host or "an unknown host", set()).add(index.rank)
     lines = [f"{name_ranks(ranks)} of {run.world_size} on {host}" for host, ranks in by_host.items()]
-    if len(lines) > 4:
+    if len(lines) > _MOST_HOSTS:
         lines = [f"{name_ranks(run.ranks)} of {run.world_size} on {len(lines)} hosts"]
-    return lines + ([f"absent: {name_ranks(run.absent_ranks)}"] if run.absent_ranks else [])
+    if run.absent_ranks:
+        lines.append(f"absent: {name_ranks(run.absent_ranks)}")
+    return lines
 
 
 @dataclass
 class _Row:
-    what: str
+    type_name: str
     records: int = 0
+    dropped: int = 0
     size: int = 0
     steps: set[int] = field(default_factory=set)
 
 
-def describe_run(run: Run, most: int | None = 25) -> str:
+def _rows(run: Run) -> dict[str, _Row]:
     rows: dict[str, _Row] = {}
-    without = 0
-    files: set[tuple[str, int]] = set()
-    for record in run.records():
-        row = rows.setdefault(place(record.phase, record.name), _Row(record_type(record)))
+    # Equal tensors are stored once.
+    counted: set[tuple[str, int | None]] = set()
+    for record, index in run.select().stored():
+        row = rows.setdefault(place(record.role, record.name), _Row(record_type(record)))
         row.records += 1
         row.steps.add(record.step)
-        if "dropped" in record.line or record.index.dropped.get(record.step, -1) > record.line["seq"]:
-            without += 1
+        if record.dropped is not None or index.was_dropped(record):
+            row.dropped += 1
             continue
-        row.size += record.line.get("size", 0)
-        for entry in record.leaves:
-            if "file" in entry and (entry["file"], entry["offset"]) not in files:
-                files.add((entry["file"], entry["offset"]))
-                row.size += stored_size(entry)
-    lines = [f"run {run.path}", *(f"  {line}" for line in describe_ranks(run))]
-    total = f"{count(sum(row.records for row in rows.values()), 'record')}, {byte_size(sum(r.size for r in rows.values()))}"
-    lines.append(f"  {name_numbers('step', run.steps)}, {total}" if rows else "  no records")
-    if attempts := max(index.attempt for index in run.indexes):
-        lines.append(f"  {attempts + 1} attempts")
-    if without:
-        lines.append(f"  values dropped to save disk: {count(without, 'record')}")
+        row.size += record.size or 0
+        for leaf in record.leaves:
+            if leaf.file and (leaf.file, leaf.offset) not in counted:
+                counted.add((leaf.file, leaf.offset))
+                row.size += stored_size(leaf)
+    return rows
+
+
+def _overview(run: Run, rows: list[_Row]) -> Iterator[str]:
+    yield from describe_ranks(run)
+    if rows:
+        records, size = sum(row.records for row in rows), sum(row.size for row in rows)
+        yield f"{name_numbers('step', run.steps)}, {count(records, 'record')}, {byte_size(size)}"
+    else:
+        yield "no records"
+    if restarts := max(index.attempt for index in run.indexes):
+        yield f"{restarts + 1} attempts"
+    if dropped := sum(row.dropped for row in rows):
+        yield f"values dropped to save disk: {count(dropped, 'record')}"
     if running := [rank for rank, index in run.newest().items() if not index.ended]:
-        lines.append(f"  still running, or killed: {name_ranks(running)}")
-    lines += [
-        f"  {message}" for message in [*run.unreadable.values(), *(m for i in run.indexes for m in i.damage)]
-    ]
+        yield f"still running, or killed: {name_ranks(running)}"
+    yield from run.unreadable.values()
+    for index in run.indexes:
+        yield from index.damage
+
+
+def _table(rows: dict[str, _Row], most: int | None) -> Iterator[str]:
     shown = [(shorten(escape(name), 60), row) for name, row in list(rows.items())[:most]]
-    width, what = (
-        max((len(text) for text in texts), default=0)
-        for texts in ((n for n, _ in shown), (r.what for _, r in shown))
-    )
-    lines += [""] if shown else []
+    name_width = max(len(name) for name, _ in shown)
+    type_width = max(len(row.type_name) for _, row in shown)
     for name, row in shown:
-        lines.append(
-            f"  {name:{width}}  {row.what:{what}}  {row.records:>6,} x  {byte_size(row.size):>9}  "
-            + name_numbers("step", row.steps)
-        )
+        amounts = f"{row.records:>6,} x  {byte_size(row.size):>9}"
+        yield f"{name:{name_width}}  {row.type_name:{type_width}}  {amounts}  {name_numbers('step', row.steps)}"
     if len(rows) > len(shown):
-        lines.append(f"  {len(rows) - len(shown):,} more names (--detailed lists them)")
+        yield f"{len(rows) - len(shown):,} more names (--detailed lists them)"
+
+
+def describe_run(run: Run, most: int | None = 25) -> str:
+    rows = _rows(run)
+    lines = [f"run {run.path}", *(f"  {line}" for line in _overview(run, list(rows.values())))]
+    if rows:
+        lines += ["", *(f"  {line}" for line in _table(rows, most))]
     return "\n".join(map(escape, lines))

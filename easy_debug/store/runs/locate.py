@@ -8,11 +8,10 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.errors import EasyDebugError, not_found
 from easy_debug.base.text import some
-from easy_debug.schema.codec import INDEX_NAME
+from easy_debug.schema.file_names import INDEX_NAME
 from easy_debug.store.formats.checkpoints import checkpoint_entry
-from easy_debug.store.formats.detection import not_found
 from easy_debug.store.runs.index import parse_header
 from easy_debug.store.sources import Folder, Source, is_archive, is_remote, open_source
 
@@ -68,7 +67,7 @@ def _local_runs(folder: str, prefix: str = "", depth: int = 5) -> dict[str, str]
 
 def _started(source: Source, index: str) -> float:
     try:
-        return parse_header(source.read(index, 0, 1 << 16).partition(b"\n")[0], index)["started"]
+        return parse_header(source.read(index, 0, 1 << 16).partition(b"\n")[0], index).started
     except EasyDebugError:
         # Chosen, so that its fault is reported and an older run is not passed in its place.
         return float("inf")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import mmap
 import os
 from dataclasses import dataclass
@@ -10,25 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from easy_debug.base.errors import DamagedError, NoValueError
-from easy_debug.store.formats import detection as files
+from easy_debug.base.errors import DamagedError, EasyDebugError, NoValueError
+from easy_debug.schema.leaf import Leaf
+from easy_debug.store.formats import detection
 from easy_debug.store.formats.buffers import MAP_FROM, array_in, open_buffer, pieces
 from easy_debug.store.sources import is_remote, is_safe_name, shared_source
 from easy_debug.tensors import dtypes
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.digest import digest, digest_bytes
-from easy_debug.tensors.leaves import Entry, inline_value
 from easy_debug.tensors.trees import flatten, normalise
 
 DROPPED = "dropped by EASY_DUMP_KEEP_STEPS"
 
 
-def raw_dtype(entry: Entry) -> np.dtype:
-    return dtypes.RAW.get(entry["dtype"]) or np.dtype(entry["dtype"])
+def raw_dtype(leaf: Leaf) -> np.dtype:
+    return dtypes.RAW.get(leaf.dtype) or np.dtype(leaf.dtype)
 
 
-def stored_size(entry: Entry) -> int:
-    return math.prod(entry["shape"]) * raw_dtype(entry).itemsize
+def stored_size(leaf: Leaf) -> int:
+    return leaf.size * raw_dtype(leaf).itemsize
 
 
 @dataclass(slots=True)
@@ -46,12 +45,15 @@ class ValueFile:
     def path(self) -> str:
         return f"{self.place.rstrip('/')}/{self.name}"
 
-    def fault(self, what: str) -> Exception:
-        if self.excuse and what != "does not match its digest":
-            return NoValueError(self.excuse)
-        return DamagedError(
-            f"{self.path} is damaged: it {what}" if what != "is missing" else f"{self.path} {what}"
-        )
+    def damage(self, what: str) -> EasyDebugError:
+        return DamagedError(f"{self.path} is damaged: it {what}")
+
+    def fault(self, what: str) -> EasyDebugError:
+        """Return the error for something that dropping the file on purpose could also cause."""
+        return NoValueError(self.excuse) if self.excuse else self.damage(what)
+
+    def missing(self) -> EasyDebugError:
+        return NoValueError(self.excuse) if self.excuse else DamagedError(f"{self.path} is missing")
 
     def read(self, start: int = 0, stop: int | None = None) -> tuple[Any, int]:
         """Return a buffer that holds the range, and where the range starts in it."""
@@ -69,40 +71,40 @@ class ValueFile:
             finally:
                 os.close(descriptor)
         except FileNotFoundError:
-            raise self.fault("is missing") from None
+            raise self.missing() from None
         except OSError as error:
             raise self.fault(f"cannot be read ({error.strerror})") from None
 
-    def check(self, buffer: Any, entries: list[Entry]) -> None:
+    def check(self, buffer: Any, leaves: list[Leaf]) -> None:
         """Verify a whole file against the leaves that it holds."""
         if self.size is not None and len(buffer) != self.size:
             raise self.fault(f"has {len(buffer):,} bytes where {self.size:,} were written")
-        placed = {entry["offset"]: entry for entry in entries if "offset" in entry and stored_size(entry)}
+        placed = {leaf.offset: leaf for leaf in leaves if leaf.offset is not None and stored_size(leaf)}
         outside, position = [], 0
-        for offset, entry in sorted(placed.items()):
-            self.leaf_in(buffer, offset, entry)
+        for offset, leaf in sorted(placed.items(), key=lambda item: item[0]):
+            self.leaf_in(buffer, offset, leaf)
             outside.append((position, offset))
-            position = offset + stored_size(entry)
+            position = offset + stored_size(leaf)
         outside.append((position, len(buffer)))
         if self.frame and digest_bytes(piece for cut in outside for piece in pieces(buffer, *cut)) != self.frame:
-            raise self.fault("does not match its digest")
+            raise self.damage("does not match its digest")
 
-    def leaf_in(self, buffer: Any, offset: int, entry: Entry) -> Dense:
-        if offset + stored_size(entry) > len(buffer):
+    def leaf_in(self, buffer: Any, offset: int, leaf: Leaf) -> Dense:
+        if offset + stored_size(leaf) > len(buffer):
             raise self.fault("is truncated")
-        dense = array_in(buffer, offset, raw_dtype(entry), entry["shape"], entry["dtype"])
-        dense.is_tensor = not entry.get("array")
-        if digest(dense) != entry["digest"]:
-            raise self.fault("does not match its digest")
+        dense = array_in(buffer, offset, raw_dtype(leaf), leaf.shape, leaf.dtype)
+        dense.is_tensor = not leaf.is_array
+        if digest(dense) != leaf.digest:
+            raise self.damage("does not match its digest")
         return dense
 
-    def load(self, entries: list[Entry]) -> Any:
+    def load(self, leaves: list[Leaf]) -> Any:
         """Return the whole of a dumped value."""
         buffer = self.read()[0]
-        self.check(buffer, entries)
+        self.check(buffer, leaves)
         if self.name.endswith(".txt"):
-            return inline_value(entries[0]) if "value" in entries[0] else buffer[:].decode()
-        return files.parse(buffer, self.name).value
+            return leaves[0].inline_value() if leaves[0].value is not None else buffer[:].decode()
+        return detection.parse(buffer, self.name).value
 
 
 def _archive_version(place: str) -> int:
@@ -117,27 +119,27 @@ def _read_elsewhere(place: str, name: str, start: int, stop: int | None, version
 class StoredLeaf:
     """What it takes to load one leaf."""
 
-    entry: Entry
+    leaf: Leaf
     file: ValueFile | None
     # Why there is no file.
     reason: str = ""
-    siblings: list[Entry] | None = None
+    siblings: list[Leaf] | None = None
     # A leaf that was never stored, or that a folder without an index has already read.
     value: Any = None
 
     @property
     def has_value(self) -> bool:
-        return self.file is not None or self.value is not None or "value" in self.entry
+        return self.file is not None or self.value is not None or self.leaf.value is not None
 
     def load(self) -> Any:
-        entry = self.entry
-        if "value" in entry:
-            return inline_value(entry)
+        leaf = self.leaf
+        if leaf.value is not None:
+            return leaf.inline_value()
         if self.value is not None:
             return self.value() if callable(self.value) else self.value
         if self.file is None:
             raise NoValueError(self.reason)
-        if "offset" in entry:
-            buffer, start = self.file.read(entry["offset"], entry["offset"] + stored_size(entry))
-            return self.file.leaf_in(buffer, start, entry)
-        return flatten(normalise(self.file.load(self.siblings or [entry])))[entry["path"]]
+        if leaf.offset is not None:
+            buffer, start = self.file.read(leaf.offset, leaf.offset + stored_size(leaf))
+            return self.file.leaf_in(buffer, start, leaf)
+        return flatten(normalise(self.file.load(self.siblings or [leaf])))[leaf.path]

@@ -8,21 +8,20 @@ import os
 import re
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from easy_debug.base.errors import EasyDebugError
-from easy_debug.schema import codec as lines
+from easy_debug.base.interruptions import is_interruption, tolerate
+from easy_debug.schema import codec, file_names
+from easy_debug.schema.events import End, Event, ValuesDropped
+from easy_debug.schema.header import FORMAT, VERSION, Header
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import PASS_ROLES, Role
 from easy_debug.store.runs.budget import Budget
-from easy_debug.store.transfer.mirror import Mirror
 
 _UNSAFE = re.compile(r"[^\w.-]+|\.{2,}")
 _LONGEST_NAME = 150
 _WRITE_PIECE = 1 << 30
-
-
-class NoRoomError(EasyDebugError):
-    """The budget or the disk has no room for a value."""
 
 
 def write_all(descriptor: int, parts: Sequence[Any]) -> None:
@@ -33,54 +32,54 @@ def write_all(descriptor: int, parts: Sequence[Any]) -> None:
 
 
 class Writer:
-    def __init__(self, folder: str, header: dict[str, Any], mirrors: Sequence[str] = ()):
-        """`header` holds at least `run_id`, `rank` and `world_size`. `mirrors` are URLs of this folder."""
+    def __init__(self, folder: str, header: Header):
         os.makedirs(folder, exist_ok=True)
         self.folder = folder
         self.id = os.urandom(6).hex()
+        self.index_name = file_names.index_name(self.id)
         self.budget = Budget(folder)
         self.max_bytes: int | None = None
         self.keep_steps: int | None = None
+        # Each is called with the name of a file that has been written or has grown.
+        self.listeners: list[Callable[[str], None]] = []
+        self.ended = False
+        self.lines_written = 0
+        # The step of the last record.
+        self.step: int | None = None
         self._lock = threading.RLock()
         self._uuids = itertools.count(int.from_bytes(os.urandom(3), "little"))
-        self._seq = 0
-        self._calls: dict[Any, int] = {}
-        self._call_step: int | None = None
+        self._calls: dict[tuple[Role, str], int] = {}
+        # The sizes of the value files of each step that `keep_steps` still covers.
         self._kept: dict[int, dict[str, int]] = {}
+        # The name and descriptor of the file that watchers' tensors go to.
         self._pack: tuple[str, int] | None = None
-        self._pack_size = 0
-        self.ended = False
-        self.mirrors: list[Mirror] = []
 
-        name = lines.index_name(self.id)
-        first = {
-            "format": lines.FORMAT,
-            "version": lines.VERSION,
-            "writer": self.id,
-            "started": self._start_time(),
-        }
-        data = lines.encode_line(first | header)
-        self.put(name, [data])
-        self._index = os.open(os.path.join(folder, name), os.O_WRONLY | os.O_APPEND)
-        self._index_size = len(data)
-        self.mirrors = [Mirror(url, folder, name, lambda: self._index_size) for url in mirrors]
+        header.format, header.version, header.writer, header.started = FORMAT, VERSION, self.id, self._start_time()
+        data = codec.encode(header)
+        self.put(self.index_name, [data])
+        self._index_path = os.path.join(folder, self.index_name)
+        self._index = os.open(self._index_path, os.O_WRONLY | os.O_APPEND)
+        self.index_size = len(data)
+
+    def has_vanished(self) -> bool:
+        """Whether the index was deleted or moved. Writing to it would go on succeeding."""
+        return not os.access(self._index_path, os.F_OK)
 
     def _start_time(self) -> float:
         """Return now, or later than the attempts that are already here, whatever the clock did since."""
         latest = 0.0
-        for name in os.listdir(self.folder):
-            if name.startswith("index-") and name.endswith(".jsonl"):
-                with (
-                    contextlib.suppress(OSError, ValueError, KeyError),
-                    open(f"{self.folder}/{name}", "rb") as file,
-                ):
-                    latest = max(latest, lines.decode_line(file.readline())["started"])
+        for name in filter(file_names.INDEX_NAME.fullmatch, os.listdir(self.folder)):
+            with (
+                tolerate(OSError, ValueError, codec.NewerFormatError),
+                open(f"{self.folder}/{name}", "rb") as file,
+            ):
+                latest = max(latest, codec.decode_header(file.readline()).started)
         return max(time.time(), latest + 0.001)
 
     def put(self, name: str, parts: Sequence[Any]) -> None:
         """Write a whole file, or nothing."""
         path = f"{self.folder}/{name}"
-        temporary = f"{self.folder}/.{name}{lines.TEMPORARY}"
+        temporary = f"{self.folder}/.{name}{file_names.TEMPORARY}"
         descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         try:
             try:
@@ -95,14 +94,13 @@ class Writer:
         self.changed(name)
 
     def changed(self, name: str) -> None:
-        for mirror in self.mirrors:
-            mirror.add(name)
+        for listener in self.listeners:
+            listener(name)
 
     def _claim(self, step: int, name: str, size: int) -> None:
         with self._lock:
             self._reach(step)
-            if refusal := self.budget.refusal(size, self.max_bytes):
-                raise NoRoomError(refusal)
+            self.budget.take(size, self.max_bytes)
             if self.keep_steps:
                 files = self._kept[step]
                 files[name] = files.get(name, 0) + size
@@ -116,11 +114,11 @@ class Writer:
             oldest = next(iter(self._kept))
             if files := self._kept.pop(oldest):
                 # Said before it is done, so that a kill in between does not look like damage.
-                self.event("dropped", step=oldest)
+                self.event(ValuesDropped(oldest))
             for name, size in files.items():
                 if self._pack and self._pack[0] == name:
                     self._close_pack()
-                with contextlib.suppress(OSError):
+                with tolerate(OSError):
                     os.unlink(f"{self.folder}/{name}")
                 self.budget.give_back(size)
 
@@ -129,7 +127,7 @@ class Writer:
         label = _UNSAFE.sub("_", label)
         if len(label) > _LONGEST_NAME // 4:
             label = label.encode()[:_LONGEST_NAME].decode(errors="ignore")
-        name = f"step_{step:06d}_func_{label}_uuid_{next(self._uuids) * 0x9E3779 % 0x1000000:06x}{suffix}"
+        name = file_names.dump_name(step, label, next(self._uuids) * 0x9E3779 % 0x1000000, suffix)
         size = sum(map(len, parts))
         self._claim(step, name, size)
         self.put(name, [b"".join(parts)] if size < 1 << 16 else parts)
@@ -137,7 +135,7 @@ class Writer:
 
     def pack_value(self, step: int, data: Any) -> tuple[str, int]:
         """Append raw bytes to the step's file. Return its name and their offset."""
-        name = f"step_{step:06d}_{self.id}.bin"
+        name = file_names.pack_name(self.id, step)
         with self._lock:
             padding = -len(data) % 16
             self._claim(step, name, len(data) + padding)
@@ -147,64 +145,57 @@ class Writer:
                     name,
                     os.open(f"{self.folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666),
                 )
-                self._pack_size = os.fstat(self._pack[1]).st_size
-            offset = self._pack_size
+            offset = os.lseek(self._pack[1], 0, os.SEEK_END)
             try:
                 write_all(self._pack[1], [data, bytes(padding)] if padding else [data])
             except BaseException:
                 os.ftruncate(self._pack[1], offset)
                 raise
-            self._pack_size += len(data) + padding
         self.changed(name)
         return name, offset
 
     def _close_pack(self) -> None:
-        if self._pack:
-            os.close(self._pack[1])
-            self._pack = None
+        pack, self._pack = self._pack, None
+        if pack:
+            os.close(pack[1])
 
-    def record(self, step: int, phase: str, name: str, fields: dict[str, Any]) -> int:
-        """Append a record's index line, and return its sequence number."""
+    def record(self, record: Record) -> None:
+        """Append a record's line. The calls of a name are numbered here, unless they belong to a module's call."""
         with self._lock:
-            self._reach(step)
-            # Readers find steps by the start of the line, so the step comes first.
-            line = {"step": step, "seq": self._seq, "phase": phase, "name": name, "time": round(time.time(), 3)}
-            if "call" not in fields:
-                if step != self._call_step:
-                    self._calls, self._call_step = {}, step
-                line["call"] = self._calls[phase, name] = self._calls.get((phase, name), -1) + 1
-            self._append(line | fields)
-            return self._seq - 1
+            self._reach(record.step)
+            if record.step != self.step:
+                self._calls, self.step = {}, record.step
+            if record.role not in PASS_ROLES:
+                key = record.role, record.name
+                record.call = self._calls[key] = self._calls.get(key, -1) + 1
+            self._append(record)
 
-    def event(self, kind: str, **fields: Any) -> None:
+    def event(self, event: Event) -> None:
         with self._lock:
-            self._append({"event": kind, "seq": self._seq, "time": round(time.time(), 3), **fields})
+            self._append(event)
 
-    def _append(self, line: dict[str, Any]) -> None:
-        data = lines.encode_line(line)
-        # A line that is lost still uses its number, which is how readers know.
-        self._seq += 1
+    def _append(self, line: Record | Event) -> None:
+        seq, size = self.lines_written, self.index_size
+        line.seq, line.time = seq, round(time.time(), 3)
+        data = codec.encode(line)
         try:
             write_all(self._index, [data])
-        except BaseException:
+            self.lines_written, self.index_size, self.ended = seq + 1, size + len(data), isinstance(line, End)
+        except BaseException as error:
             with contextlib.suppress(OSError):
-                os.ftruncate(self._index, self._index_size)
+                os.ftruncate(self._index, size)
+            # A line that is lost still uses its number, which is how readers know. One that the job broke off is not.
+            self.lines_written, self.index_size = seq if is_interruption(error) else seq + 1, size
             raise
-        self._index_size += len(data)
-        self.ended = line.get("event") == "end"
 
-    @property
-    def lines_written(self) -> int:
-        return self._seq
-
-    def end(self, **fields: Any) -> None:
+    def end(self, event: End) -> None:
         if not self.ended:
-            self.event("end", **fields)
+            self.event(event)
 
     def close(self) -> None:
         with self._lock:
             try:
-                self.end()
+                self.end(End())
             finally:
                 self._close_pack()
                 os.close(self._index)

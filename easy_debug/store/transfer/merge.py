@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -13,16 +14,17 @@ from typing import IO, Any
 from easy_debug.base.errors import DamagedError, EasyDebugError
 from easy_debug.base.progress import progress
 from easy_debug.base.selection import Selection, selects
-from easy_debug.schema import codec as lines
+from easy_debug.schema import codec
+from easy_debug.schema.file_names import TEMPORARY
+from easy_debug.schema.leaf import Leaf
 from easy_debug.store.formats.buffers import MAP_FROM, open_buffer
 from easy_debug.store.runs import collective_log
 from easy_debug.store.runs.index import STEP, Index
 from easy_debug.store.runs.locate import Location, local_index_names
-from easy_debug.store.runs.recorded import Record
 from easy_debug.store.runs.run import Run, open_run
+from easy_debug.store.runs.stored_record import StoredRecord
 from easy_debug.store.runs.value_files import ValueFile, stored_size
 from easy_debug.store.sources import is_remote, is_safe_name
-from easy_debug.tensors.leaves import Entry
 
 
 @dataclass
@@ -36,14 +38,14 @@ class Merged:
 @dataclass
 class _Wanted:
     file: ValueFile
-    entries: list[Entry]
+    leaves: list[Leaf]
     written: float
 
     @property
     def size(self) -> int:
         """A watcher's file grows, so only its least size is known."""
         return self.file.size or max(
-            (e["offset"] + stored_size(e) for e in self.entries if "offset" in e), default=0
+            (leaf.offset + stored_size(leaf) for leaf in self.leaves if leaf.offset is not None), default=0
         )
 
 
@@ -66,8 +68,8 @@ def _refuse_mismatch(runs: list[Run], run_id: str | None) -> None:
     owners: dict[int, tuple[Run, Index]] = {}
     for run in runs:
         for rank, index in run.newest().items():
-            other, its = owners.setdefault(rank, (run, index))
-            if other.id != run.id and its.header["writer"] != index.header["writer"]:
+            other, other_index = owners.setdefault(rank, (run, index))
+            if other.id != run.id and other_index.header.writer != index.header.writer:
                 raise EasyDebugError(
                     f"{other.path} and {run.path} each have a rank {rank}, so they are not one job. Compare them instead."
                 )
@@ -90,7 +92,7 @@ def _refuse_output(output: str, runs: list[Run]) -> None:
 def _replacing(path: str) -> Iterator[IO[bytes]]:
     """Write under a name that the next merge reuses, so that a kill leaves no litter for good."""
     folder, name = os.path.split(path)
-    temporary = f"{folder}/.{name}{lines.TEMPORARY}"
+    temporary = f"{folder}/.{name}{TEMPORARY}"
     try:
         with open(temporary, "wb") as file:
             yield file
@@ -119,8 +121,7 @@ class _Merger:
         return f"{self.output}/{self._folder(index)}{os.path.basename(index.path)}"
 
     def _header(self, index: Index, partial: bool) -> bytes:
-        header = {key: value for key, value in index.header.items() if key != "partial"}
-        return lines.encode_line(header | {"run_id": self.run_id} | ({"partial": True} if partial else {}))
+        return codec.rewrite_header(index.header_line, self.run_id, partial)
 
     def _is_current(self, index: Index) -> bool:
         """Whether an earlier merge took all of this index, and its files are still there."""
@@ -129,26 +130,25 @@ class _Merger:
             with open(target, "rb") as file:
                 same = file.readline() == self._header(index, False) and file.read() == index.body()
             with open(self._receipt(index), "rb") as file:
-                sizes = lines.decode_line(file.read())
+                sizes = json.load(file)
             folder = os.path.dirname(target)
             return same and all(os.stat(f"{folder}/{name}").st_size >= size for name, size in sizes.items())
         except (OSError, ValueError):
             return False
 
     def _receipt(self, index: Index) -> str:
-        return f"{self.output}/{self._folder(index)}.merged-{index.header['writer']}"
+        return f"{self.output}/{self._folder(index)}.merged-{index.header.writer}"
 
     def _wanted(self, index: Index) -> dict[str, _Wanted]:
         wanted: dict[str, _Wanted] = {}
         spans = index.spans[[selects(self.steps, step) for step in index.spans[:, STEP].tolist()]]
-        for line in index.read_spans(spans):
-            record = Record(line, index)
-            for entry in record.leaves:
-                if file := record.value_file(entry):
+        for record in index.read_spans(spans):
+            for leaf in record.leaves:
+                if file := StoredRecord(record, index).value_file(leaf):
                     name = file.name[len(index.folder) :]
                     if "/" in name or not is_safe_name(name):
                         raise EasyDebugError(f"{index.name} names {name}, which lies outside its folder")
-                    wanted.setdefault(name, _Wanted(file, [], index.header["started"])).entries.append(entry)
+                    wanted.setdefault(name, _Wanted(file, [], index.header.started)).leaves.append(leaf)
         return wanted
 
     def _receive(self, wanted: _Wanted, stream: IO[bytes], path: str) -> int:
@@ -160,7 +160,7 @@ class _Merger:
                 shutil.copyfileobj(stream, file, MAP_FROM)
                 file.flush()
                 data = open_buffer(file.name)
-            wanted.file.check(data, wanted.entries)
+            wanted.file.check(data, wanted.leaves)
             file.flush()
             # Dated as when it was written, which tells readers that nothing has touched it since.
             os.utime(file.fileno(), (wanted.written, wanted.written - 1))
@@ -170,7 +170,7 @@ class _Merger:
         self, location: Location, batch: dict[str, tuple[_Wanted, str]], advance: Callable[[int], Any]
     ) -> list[Any]:
         """Return the size of each file that arrived, and the error of each that did not."""
-        results: dict[str, Any] = {name: wanted.file.fault("is missing") for name, (wanted, _) in batch.items()}
+        results: dict[str, Any] = {name: wanted.file.missing() for name, (wanted, _) in batch.items()}
         for name, stream in location.source.stream(list(batch)):
             wanted, path = batch[name]
             try:
@@ -184,7 +184,7 @@ class _Merger:
 
     def _write_index(self, index: Index) -> None:
         target, body = self._target(index), index.body()
-        partial = bool(index.header.get("partial"))
+        partial = index.header.partial
         old = Index(target, self.output, "") if _has_header(target) else None
         if old:
             old.scan()
@@ -192,14 +192,14 @@ class _Merger:
             taken = [line for line in body.splitlines(keepends=True) if self._takes(line)]
             union = {_seq(line): line for line in [*(old.body().splitlines(keepends=True) if old else ()), *taken]}
             body = b"".join(union[seq] for seq in sorted(union))
-            whole = sorted(union) == list(range(len(union))) and len(union) > index.last.get("seq", -1)
-            partial = not whole and (partial or self.steps is not None or bool(old and old.header.get("partial")))
+            whole = sorted(union) == list(range(len(union))) and len(union) > index.last_seq
+            partial = not whole and (partial or self.steps is not None or bool(old and old.header.partial))
         with _replacing(target) as file:
             file.write(self._header(index, partial) + body)
 
     def _takes(self, line: bytes) -> bool:
-        step = line[8 : line.find(b",")]
-        return not line.startswith(b'{"step":') or not step.isdigit() or selects(self.steps, int(step))
+        step = codec.step_of(line)
+        return step is None or selects(self.steps, step)
 
     def add(self, run: Run, pool: ThreadPoolExecutor, workers: int) -> None:
         assert run.location
@@ -228,7 +228,7 @@ class _Merger:
             self._write_index(index)
             sizes = {name: wanted.size for name, wanted in files.items() if not wanted.file.excuse}
             with _replacing(self._receipt(index)) as file:
-                file.write(lines.encode_line(sizes) if self.steps is None else b"")
+                file.write(json.dumps(sizes).encode() if self.steps is None else b"")
         for index in indexes:
             self._copy_side_files(index)
             self.result.damage += index.damage
@@ -251,8 +251,8 @@ def _has_header(path: str) -> bool:
 
 def _seq(line: bytes) -> int:
     try:
-        return int(lines.decode_line(line)["seq"])
-    except (ValueError, KeyError, TypeError):
+        return codec.decode_line(line).seq
+    except ValueError:
         return -1
 
 
@@ -286,7 +286,7 @@ def merge(
     try:
         with ThreadPoolExecutor(workers) as files, ThreadPoolExecutor(8) as hosts:
             # Two sources may hold the same writer, and must not write its files at once.
-            writers = [index.header["writer"] for run in runs for index in run.indexes]
+            writers = [index.header.writer for run in runs for index in run.indexes]
             at_once = len(set(writers)) == len(writers) and any(map(is_remote, sources))
             list((hosts.map if at_once else map)(lambda run: merger.add(run, files, workers), runs))
     except OSError as error:

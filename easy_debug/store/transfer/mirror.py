@@ -5,19 +5,19 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 from easy_debug.base.errors import describe, warn
-from easy_debug.schema import codec as lines
+from easy_debug.schema.file_names import TEMPORARY
+from easy_debug.store.runs.writer import Writer
 from easy_debug.store.sources import open_url
 
 _PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 
 
 class Mirror:
-    def __init__(self, url: str, folder: str, index: str, index_size: Callable[[], int]):
-        self.url, self._folder, self._index, self._index_size = url, folder, index, index_size
+    def __init__(self, url: str, writer: Writer):
+        self.url, self._writer, self._folder, self._index = url, writer, writer.folder, writer.index_name
         self._pending: dict[str, int] = {}
         self._index_sent = 0
         self._wake = threading.Event()
@@ -26,6 +26,7 @@ class Mirror:
         self._progress = time.monotonic()
         self._warned = self._stopped = False
         self._target: tuple[Any, str] | None = None
+        writer.listeners.append(self.add)
         threading.Thread(target=self._run, name="easy-debug-mirror", daemon=True).start()
 
     def add(self, name: str) -> None:
@@ -33,7 +34,7 @@ class Mirror:
             self._pending[name] = self._pending.get(name, 0) + 1
 
     def missing(self) -> list[str]:
-        names = [*self._pending, *([self._index] if self._index_sent < self._index_size() else [])]
+        names = [*self._pending, *([self._index] if self._index_sent < self._writer.index_size else [])]
         return [f"{self.url}/{name}" for name in names]
 
     def wait(self, timeout: float, patience: float) -> list[str]:
@@ -72,7 +73,7 @@ class Mirror:
 
     def _send_round(self) -> float:
         """Send values, then the part of the index that names them. Return how long to rest."""
-        size = self._index_size()
+        size = self._writer.index_size
         for name, version in list(self._pending.items()):
             self._send(name)
             with self._lock:
@@ -97,7 +98,7 @@ class Mirror:
         except FileNotFoundError:
             return  # Dropped by EASY_DUMP_KEEP_STEPS, as the index will say.
         final = f"{root}/{name}"
-        path = final if _is_object_store(fs) else f"{root}/.{name}{lines.TEMPORARY}"
+        path = final if _is_object_store(fs) else f"{root}/.{name}{TEMPORARY}"
         with file:
             left = os.fstat(file.fileno()).st_size if size is None else size
             if left <= 32 << 20:

@@ -48,7 +48,7 @@ function histograms({ histograms: [source, baseline], range }) {
 }
 
 function findingCard(finding, number) {
-  const where = [finding.place, finding.tensor, finding.source].filter(Boolean).join(" · ");
+  const where = [finding.place, finding.tensor, finding.source, finding.rule].filter(Boolean).join(" · ");
   const details = finding.details.map((line) => make("span", {}, line));
   const card = make("details", { class: "finding" }, number
     ? [make("summary", {}, finding.headline), make("p", { class: "mono" }, where), finding.details.map((line) => make("p", {}, line))]

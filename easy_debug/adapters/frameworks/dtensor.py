@@ -1,0 +1,69 @@
+"""DTensor, and the tensors that functional collectives return."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from easy_debug.adapters.interface import Adapter
+from easy_debug.base.selection import pack_numbers
+from easy_debug.device.isolation import unobserved
+from easy_debug.schema.layouts import Axis, Layout, MeshShard, Placement
+
+
+class Dtensor(Adapter):
+    framework = "torch.distributed"
+    tensor_classes = ("DTensor", "AsyncCollectiveTensor")
+    source_folder, label = "distributed/tensor", "DTensor"
+
+    def groups(self, module: Any) -> Mapping[Axis, Sequence[int]]:
+        # Torch's parallel styles cut parameters over the last axis of the mesh.
+        sharded = next(filter(is_dtensor, module._parameters.values()), None)
+        ranks = () if sharded is None else _last_axis(sharded.device_mesh)
+        return {Axis.TENSOR: ranks} if len(ranks) > 1 else {}
+
+    def local_part(self, tensor: Any) -> tuple[Any, Layout | None] | None:
+        if type(tensor).__name__ == "AsyncCollectiveTensor":
+            return tensor.trigger_wait(), None
+        if not is_dtensor(tensor):
+            return None
+        mesh = tensor.device_mesh
+        coordinate = mesh.get_coordinate()
+        layout = MeshShard(
+            shape=tuple(tensor.shape),
+            placements=tuple(map(_placement, tensor.placements)),
+            mesh=tuple(mesh.shape),
+            ranks=_packed_ranks(mesh),
+            coordinate=None if coordinate is None else tuple(coordinate),
+            axes=tuple(mesh.mesh_dim_names or ()),
+        )
+        return tensor._local_tensor, layout
+
+    def gathered(self, tensor: Any) -> Any:
+        return tensor.full_tensor() if is_dtensor(tensor) else None
+
+
+def is_dtensor(value: Any) -> bool:
+    """Dynamo can trace this."""
+    return hasattr(value, "placements") and hasattr(value, "to_local")
+
+
+def _placement(placement: Any) -> str:
+    # A strided shard is no subclass of Shard, and denies being one.
+    if hasattr(placement, "dim"):
+        return Placement(placement.dim, int(getattr(placement, "split_factor", 1))).text()
+    return Placement(op=placement.reduce_op if placement.is_partial() else None).text()
+
+
+@functools.lru_cache(maxsize=64)
+@unobserved
+def _packed_ranks(mesh: Any) -> str:
+    return pack_numbers(mesh.mesh.flatten().tolist())
+
+
+@functools.lru_cache(maxsize=64)
+@unobserved
+def _last_axis(mesh: Any) -> tuple[int, ...]:
+    coordinate = mesh.get_coordinate()
+    return () if coordinate is None else tuple(mesh.mesh[tuple(coordinate[:-1])].tolist())

@@ -1,0 +1,150 @@
+"""What an adapter may say about its framework. It overrides only what applies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+
+    from easy_debug.schema.layouts import Axis, Layout
+
+
+class Held(NamedTuple):
+    """This rank's part of a parameter, gradient or buffer, under the model's own name."""
+
+    name: str
+    tensor: Tensor
+    # Where the tensor itself does not tell.
+    layout: Layout | None = None
+    # The parameter that a gradient belongs to, if the model holds it as one.
+    parameter: Tensor | None = None
+
+
+class Substitutes(NamedTuple):
+    """Tensors that a framework keeps in the place of a module's parameters."""
+
+    held: list[Held]
+    # The parameters in the module tree that these stand for.
+    replaced: list[Tensor]
+
+
+class Pass(NamedTuple):
+    """What a framework knows of the call of a model that is now beginning."""
+
+    # A call that only traces the model or learns its shapes. Nothing of it is recorded.
+    is_rehearsal: bool = False
+    stage: int | None = None
+    micro_batch: int = 0
+    pipeline_ranks: Sequence[int] = ()
+
+
+class Job(Protocol):
+    """What the runtime offers to `Adapter.attach`. It guards each callback, and undoes each patch."""
+
+    @property
+    def updates_seen(self) -> int:
+        """How often an optimizer has begun to step."""
+
+    def observe(
+        self,
+        owner: Any,
+        name: str,
+        before: Callable[..., object] | None = None,
+        after: Callable[..., object] | None = None,
+    ) -> None:
+        """Call these around a function or method, with its arguments. `after` gets the result first."""
+
+    def override(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
+        """Answer in a function's place."""
+
+    def hide_during(self, module: str, name: str) -> None:
+        """Take our hooks off all models while a function of that Python module runs."""
+
+    def is_ours(self, hook: Any) -> bool: ...
+
+    def model_called(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Tell of a call of the model that does not go through `model(...)`."""
+
+    def model_returned(self, model: Module, output: Any) -> None: ...
+
+    def before_update(self, optimizer: Any, skipped: bool = False) -> None:
+        """Tell of a step that does not go through `optimizer.step()`. The gradients must be ready."""
+
+    def after_update(self, optimizer: Any) -> None: ...
+
+    def loss_is_scaled(self, scale: Callable[[], float] | None = None) -> None:
+        """Tell that gradients may overflow by design. `scale` is asked only if it will be recorded."""
+
+
+class Adapter:
+    """The file of an adapter is imported in every job, so it imports its framework only inside methods."""
+
+    # The adapter is asked only once the job has imported this module.
+    framework: str
+    # The attribute under which the framework's wrapper holds the user's module.
+    inner_attribute: str | None = None
+    # The names of its tensor subclasses, which turn each op into ops on plain tensors.
+    tensor_classes: tuple[str, ...] = ()
+    # A collective that is called from a path with this in it is said to be made by `label`.
+    source_folder: str | None = None
+    label: str = ""
+
+    # Names
+
+    def wrapped(self, module: Module) -> Module | None:
+        """Return the module inside a wrapper that `inner_attribute` does not describe."""
+        return None
+
+    def enclosing(self, model: Module) -> Module | None:
+        """Return a wrapper that was put around the model, and is calling it now."""
+        return None
+
+    def made_class(self, kind: type) -> bool:
+        """Whether the framework made this subclass of the user's class."""
+        return False
+
+    def hides_inside(self, module: Module) -> bool:
+        """Whether hooks on the modules inside this one would not run."""
+        return False
+
+    def refuses_hooks(self, module: Module) -> bool:
+        return False
+
+    # Ranks
+
+    def groups(self, module: Module) -> Mapping[Axis, Sequence[int]]:
+        """Return this rank's group along each axis that the module is spread over."""
+        return {}
+
+    def layouts(self, module: Module) -> Iterable[tuple[Tensor, Layout]]:
+        """Yield the layouts of the parameters and buffers under a wrapper."""
+        return ()
+
+    # Parameters and tensors
+
+    def substitutes(self, module: Module, gradients: bool) -> Substitutes | None:
+        """Return the parameters under a module, or their gradients, if the framework keeps them elsewhere."""
+        return None
+
+    def optimized_tensors(self, module: Module) -> Iterable[Tensor]:
+        """Yield what an optimizer may hold for this module, beside its present parameters."""
+        return ()
+
+    def local_part(self, tensor: Tensor) -> tuple[Tensor, Layout | None] | None:
+        """Return what this rank holds of a tensor subclass. This must not communicate."""
+        return None
+
+    def gathered(self, tensor: Tensor) -> Tensor | None:
+        """Return the whole of a tensor subclass. This may communicate, so recording never asks."""
+        return None
+
+    # Steps
+
+    def current_pass(self) -> Pass | None:
+        return None
+
+    def attach(self, job: Job) -> None:
+        """Ask the runtime for patches. Called when something is watched and the framework is imported."""

@@ -1,0 +1,70 @@
+"""The adapters, and the questions about tensors and calls that all of them are asked."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+from easy_debug.adapters.interface import Adapter, Pass
+from easy_debug.base.plugins import classes_in
+from easy_debug.schema.layouts import Layout
+
+
+@functools.cache
+def all_adapters() -> list[Adapter]:
+    return [kind() for kind in classes_in("easy_debug.adapters.frameworks", Adapter)]
+
+
+@functools.cache
+def overriding(member: str) -> list[Adapter]:
+    return [
+        adapter for adapter in all_adapters() if getattr(type(adapter), member) is not getattr(Adapter, member)
+    ]
+
+
+def active(member: str) -> list[Adapter]:
+    """Return the adapters of imported frameworks that have something to say on a member of the interface."""
+    return [adapter for adapter in overriding(member) if adapter.framework in sys.modules]
+
+
+def local_part(tensor: Any) -> tuple[Any, Layout | None]:
+    """Return the plain tensor that this rank holds, and its layout if it is a shard."""
+    torch = sys.modules["torch"]
+    if type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter:
+        return tensor, None
+    for adapter in active("local_part"):
+        if part := adapter.local_part(tensor):
+            plain, inner_layout = local_part(part[0])
+            return plain, part[1] or inner_layout
+    return tensor, None
+
+
+def gathered(tensor: Any) -> Any:
+    for adapter in active("gathered"):
+        if (whole := adapter.gathered(tensor)) is not None:
+            return whole
+    return tensor
+
+
+@functools.cache
+def is_dispatching_class(kind: type) -> bool:
+    return any(kind.__name__ in adapter.tensor_classes for adapter in all_adapters())
+
+
+def class_name(kind: type) -> str:
+    """Return the name of a module's class as the user knows it."""
+    adapters = overriding("made_class")
+    return next(base.__name__ for base in kind.__mro__ if not any(a.made_class(base) for a in adapters))
+
+
+def current_pass() -> Pass:
+    passes = [found for adapter in active("current_pass") if (found := adapter.current_pass())]
+    return max(passes, key=lambda found: found.is_rehearsal, default=Pass())
+
+
+@functools.cache
+def caller_label(path: str) -> str | None:
+    """Return the framework that a source file belongs to."""
+    adapters = overriding("source_folder")
+    return next((adapter.label for adapter in adapters if f"/{adapter.source_folder}/" in path), None)

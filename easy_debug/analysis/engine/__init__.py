@@ -1,0 +1,1 @@
+"""What a rule is, what it is shown, and how rules are found."""

@@ -1,0 +1,61 @@
+"""What every rule declares, and how it speaks."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from easy_debug.analysis.findings.finding import Finding, Kind
+from easy_debug.analysis.findings.outcome import Outcome
+from easy_debug.analysis.findings.ranking import Ranking
+from easy_debug.analysis.options import Options
+from easy_debug.schema.roles import Role
+
+ANY_ROLE = frozenset(Role)
+
+
+class Rule:
+    """Subclass `CheckRule` or `CompareRule`, not this."""
+
+    # Users' scripts name it, so it never changes.
+    code: ClassVar[str]
+    # None for a rule that only warns.
+    kind: ClassVar[Kind | None]
+    # It is shown only records of these.
+    roles: ClassVar[frozenset[Role]] = ANY_ROLE
+
+    # For `easy-debug explain`: what it means, its usual causes, and when to ignore it.
+    summary: ClassVar[str]
+    causes: ClassVar[str]
+    ignore_if: ClassVar[str]
+
+    # The report fills in {place}, {name}, {ranks} and {step}. {where} is " on rank 1 at step 2", as far as
+    # that applies. Some evidence has a headline of its own, which is then used instead.
+    headline: ClassVar[str] = "{place} is wrong{where}"
+    # The last line of each finding.
+    advice: ClassVar[str] = ""
+
+    # The codes of the rules whose earlier findings make this one's mere consequences.
+    follows_from: ClassVar[tuple[str, ...]] = ()
+    # The codes of the rules that must finish first, because this one asks what they found.
+    finishes_after: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, options: Options, outcome: Outcome, ranking: Ranking):
+        self.options, self.outcome, self.ranking = options, outcome, ranking
+
+    def report(self, finding: Finding, times: int = 1) -> bool:
+        """Return False if the user has silenced it."""
+        return self.ranking.add(finding, times)
+
+    def warn(self, message: str) -> None:
+        if not self.options.ignores(self.code):
+            self.outcome.warn(message)
+
+    def cannot_judge(self, message: str) -> None:
+        if not self.options.ignores(self.code):
+            self.outcome.cannot_judge(message)
+
+    def finish(self) -> None:
+        """Called after the last step."""
+
+    def elaborate(self, finding: Finding) -> None:
+        """Add evidence that takes reading values. Called once all findings are ranked, for the first few."""

@@ -1,0 +1,295 @@
+"""The facts that a finding rests on. Any rule may use any of them, and `report.wording` has the words for each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+
+from easy_debug.schema.collectives import Call
+from easy_debug.schema.events import End
+from easy_debug.schema.header import RecordingFilters
+from easy_debug.schema.record import Record, Site
+from easy_debug.tensors.difference import Bounds, Difference
+
+
+class Evidence:
+    pass
+
+
+class Which(IntEnum):
+    SOURCE = 0
+    BASELINE = 1
+
+    @property
+    def other(self) -> Which:
+        return Which(1 - self)
+
+    @property
+    def noun(self) -> str:
+        return self.name.lower()
+
+
+# How two values differ
+
+
+@dataclass
+class Measured(Evidence):
+    difference: Difference
+    # Of the worst element in the whole tensor. None for a scalar.
+    index: tuple[int, ...] | None
+
+
+class Test(Enum):
+    """What a difference was held to."""
+
+    EXACT = "exact"
+    BOUNDS = "bounds"
+    NONFINITE = "nonfinite"
+    ERROR = "error"
+    ELEMENT = "element"
+
+
+@dataclass
+class BeyondTolerance(Evidence):
+    difference: Difference
+    test: Test
+    limit: float
+    bounds: Bounds | None
+
+
+@dataclass
+class TypesDiffer(Evidence):
+    source: str
+    baseline: str
+    # Whether only --exact makes that a finding.
+    only_if_exact: bool = False
+
+
+class JobNumber(Enum):
+    WORLD_SIZE = "world size"
+    DATA_PARALLEL_SIZE = "data-parallel size"
+    MICRO_BATCHES = "micro-batches"
+
+
+@dataclass
+class Scaled(Evidence):
+    factor: float
+    # Where the factor or its inverse is a whole number, that number, and what it is in the job.
+    whole: int | None = None
+    is_inverse: bool = False
+    meaning: JobNumber | None = None
+
+
+class AllZeros(Evidence):
+    pass
+
+
+@dataclass
+class Offset(Evidence):
+    amount: float
+
+
+@dataclass
+class Transposed(Evidence):
+    dims: tuple[int, int]
+    ndim: int
+
+
+@dataclass
+class Rolled(Evidence):
+    dim: int
+    shift: int
+
+
+@dataclass
+class OnlySlices(Evidence):
+    dim: int
+    positions: Sequence[int]
+    shape: tuple[int, ...]
+
+
+class SameElements(Evidence):
+    """In another shape."""
+
+
+class MayBeBfloat16(Evidence):
+    """The error of a float32 value is of the size that bfloat16 would leave."""
+
+
+@dataclass
+class Picture:
+    """Where in the tensor the error lies, and how the two sides' values are spread."""
+
+    shape: tuple[int, ...]
+    grid: list[list[float]]
+    # Between shards, as shares of the rows and of the columns.
+    borders: list[list[float]]
+    range: tuple[float, float]
+    histograms: list[list[int]]
+
+
+# Between two runs
+
+
+@dataclass
+class FirstDifference(Evidence):
+    # Whether what feeds it was recorded, and so is known to agree.
+    inputs_agreed: bool
+
+
+@dataclass
+class OneSideLacks(Evidence):
+    lacking: Which
+    # At most one reason that the run itself suggests: its path if it has nothing of these ranks, its filters,
+    # or the later step at which it starts.
+    run_without_ranks: str | None = None
+    filters: RecordingFilters | None = None
+    first_step: int | None = None
+
+
+@dataclass
+class SettingsDiffer(Evidence):
+    values: Mapping[str, tuple[str, str]]
+
+    def describe(self) -> str:
+        """It is a warning too, with or without a finding."""
+        return f"settings differ: {', '.join(f'{name} {a} against {b}' for name, (a, b) in self.values.items())}"
+
+
+# Between the ranks of a run
+
+
+@dataclass
+class RanksApart(Evidence):
+    # The majority. Empty if there is none.
+    others: Sequence[int]
+    # Which of the name's calls it is on each of the two compared ranks.
+    calls: tuple[int, int]
+
+
+@dataclass
+class DigestsDiffer(Evidence):
+    """The values were not kept, so there is only an estimate, or the reason why there is none."""
+
+    estimate: Measured | None
+    trouble: str = ""
+
+
+class FirstApart(Evidence):
+    """No replicas had come apart before."""
+
+
+@dataclass
+class SameValue(Evidence):
+    ranks: Sequence[int]
+
+
+@dataclass
+class EarlierType(Evidence):
+    type_name: str
+
+
+# NaNs and infinities
+
+
+@dataclass
+class Nonfinite(Evidence):
+    nan: int
+    inf: int
+    # None where they were not counted.
+    size: int | None
+
+
+@dataclass
+class Origin(Evidence):
+    """The last record that was finite, and for an op, where it ran."""
+
+    previous: Site | None = None
+    backward_node: str | None = None
+    module: str | None = None
+
+
+@dataclass
+class CameFrom(Evidence):
+    """The true origin, which the filters leave out."""
+
+    site: Site
+
+
+@dataclass
+class CaughtLater(Evidence):
+    ranks: Sequence[int]
+
+
+# Collectives
+
+
+class CallPart(Enum):
+    """What must be equal in the members' calls."""
+
+    OP = "call"
+    SHAPES = "shape"
+    DTYPES = "dtype"
+    ROOT = "root"
+    REDUCTION = "reduction"
+
+
+@dataclass
+class CallsDisagree(Evidence):
+    part: CallPart
+    members: Sequence[int]
+    calls: Mapping[int, Call]
+
+
+@dataclass
+class CallsAt(Evidence):
+    """Each rank's call, and the line to show for it."""
+
+    calls: Mapping[int, tuple[Call, str | None]]
+
+
+@dataclass
+class Whereabouts:
+    end: End | None
+    has_ended: bool
+    stalled_at: str | None
+    last_call: Call | None
+    last_record: Record | None
+
+
+@dataclass
+class RanksElsewhere(Evidence):
+    ranks: Mapping[int, Whereabouts]
+
+
+@dataclass
+class Wait:
+    call: Call
+    awaited: set[int]
+
+
+@dataclass
+class RanksWaiting(Evidence):
+    ranks: Mapping[int, Wait]
+
+
+class WaitInCycle(Evidence):
+    pass
+
+
+@dataclass
+class NeverReceived(Evidence):
+    sender: int
+    receiver: int
+
+
+@dataclass
+class WrongResult(Evidence):
+    # None where the output should be a copy.
+    reduction: str | None
+    measured: Measured
+
+
+class NotContiguous(Evidence):
+    pass

@@ -1,0 +1,63 @@
+"""Everything that a comparison or a check found out."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import Enum
+
+from easy_debug.analysis.findings.charts import Charts
+from easy_debug.analysis.findings.finding import Finding
+
+_MOST_WARNINGS = 1000
+
+
+class Verdict(str, Enum):
+    IDENTICAL = "identical"
+    CLOSE = "close"
+    DIFFERENT = "different"
+    INCONCLUSIVE = "inconclusive"
+
+
+@dataclass
+class Outcome:
+    compared: int = 0
+    # Leaves that were searched for NaNs.
+    inspected: int = 0
+    # The first ones, in their order, and how many there are in all.
+    findings: list[Finding] = field(default_factory=list)
+    total_findings: int = 0
+    # How many findings of each rule --ignore silenced, and how many the filters left out.
+    ignored: Counter[str] = field(default_factory=Counter)
+    filtered: Counter[str] = field(default_factory=Counter)
+    warnings: list[str] = field(default_factory=list)
+    # Parts that could not be judged. Any of them rules out a pass.
+    unjudged: list[str] = field(default_factory=list)
+    # Where the two sides stopped being identical, if they did without a finding.
+    inexact: str | None = None
+    largest_error: tuple[float, str] = (0.0, "")
+    # Whether it is worth saying on which ranks a finding is.
+    has_many_ranks: bool = False
+    scope: str = ""
+    notes: list[str] = field(default_factory=list)
+    charts: Charts = field(default_factory=Charts)
+
+    def warn(self, message: str) -> None:
+        if len(self.warnings) < _MOST_WARNINGS and message not in self.warnings:
+            self.warnings.append(message)
+
+    def cannot_judge(self, message: str) -> None:
+        if len(self.unjudged) < _MOST_WARNINGS and message not in self.unjudged:
+            self.unjudged.append(message)
+
+    def note_inexact(self, place: str, step: int | None = None) -> None:
+        if self.inexact is None:
+            self.inexact = (place or "the value") + ("" if step is None else f" at step {step}")
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.findings:
+            return Verdict.DIFFERENT
+        if self.unjudged or not self.compared:
+            return Verdict.INCONCLUSIVE
+        return Verdict.CLOSE if self.inexact or self.ignored else Verdict.IDENTICAL

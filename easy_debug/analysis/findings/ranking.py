@@ -1,0 +1,73 @@
+"""Collects findings in bounded memory, and puts cause before effect."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+from easy_debug.analysis.findings.charts import State
+from easy_debug.analysis.findings.finding import Finding, Kind
+from easy_debug.analysis.findings.outcome import Outcome
+from easy_debug.analysis.findings.position import Position
+from easy_debug.analysis.options import Options
+
+# Findings past this many are counted and not kept.
+MAX_FINDINGS = 1000
+_KIND_ORDER = {kind: number for number, kind in enumerate(Kind)}
+
+
+def _rank(finding: Finding) -> tuple[Position, int]:
+    return finding.position, _KIND_ORDER[finding.kind]
+
+
+def _stands_beside(finding: Finding, cause: Finding) -> bool:
+    """Whether nothing shows that the one fed the other."""
+    traits = finding.site.role.traits
+    is_sibling = traits.model_state and (finding.site.role, finding.step) == (cause.site.role, cause.step)
+    return traits.freeform or is_sibling
+
+
+class Ranking:
+    def __init__(self, options: Options, outcome: Outcome):
+        self._options, self._outcome = options, outcome
+        self._kept: list[Finding] = []
+        self._counts: Counter[str] = Counter()
+        # Silenced findings count here, since what comes after one is still not the first.
+        self._earliest: dict[str, Position] = {}
+
+    def add(self, finding: Finding, times: int = 1) -> bool:
+        """Return False if --ignore silences it. With `times`, it also stands for later ones like it."""
+        code, outcome = finding.code, self._outcome
+        self._earliest[code] = min(finding.position, self._earliest.get(code, finding.position))
+        if self._options.ignores(code, finding.site.name, finding.leaf):
+            outcome.ignored[code] += times
+            return False
+        self._counts[code] += times
+        outcome.charts.mark(finding.step, finding.ranks, State.WRONG)
+        if finding.kind is not Kind.COLLECTIVE:
+            outcome.charts.name(finding.site, finding.leaf, finding.rel_error or 0.0, wrong=True)
+        self._kept.append(finding)
+        if len(self._kept) >= 2 * MAX_FINDINGS:
+            self._sort()
+        return True
+
+    def count(self, *codes: str) -> int:
+        """Return how many findings these rules have made that will be reported."""
+        return sum(self._counts[code] for code in codes)
+
+    def earliest(self, *codes: str) -> Position | None:
+        """Return the first position at which one of these rules found something, silenced or not."""
+        return min((self._earliest[code] for code in codes if code in self._earliest), default=None)
+
+    def _sort(self) -> None:
+        self._kept = sorted(self._kept, key=_rank)[:MAX_FINDINGS]
+
+    def settle(self, follows_from: Mapping[str, Collection[str]]) -> None:
+        """Put the findings into the outcome. `follows_from` has, for each rule, the rules that may explain its findings."""
+        self._sort()
+        firsts: dict[str, Finding] = {}
+        for finding in self._kept:
+            cause = next((first for code, first in firsts.items() if code in follows_from[finding.code]), None)
+            finding.is_consequence = cause is not None and not _stands_beside(finding, cause)
+            firsts.setdefault(finding.code, finding)
+        self._outcome.findings, self._outcome.total_findings = self._kept, self._counts.total()

@@ -1,0 +1,141 @@
+"""Has the judge rule on each pair, and keeps the account of those that pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from easy_debug.analysis.findings.charts import State
+from easy_debug.analysis.findings.outcome import Outcome
+from easy_debug.analysis.judging.judge import Judge
+from easy_debug.analysis.judging.ruling import Measurement, Ruling
+from easy_debug.analysis.matching.pair import Pair
+from easy_debug.analysis.options import Options
+from easy_debug.base.text import some
+from easy_debug.schema.roles import Role
+from easy_debug.tensors.difference import Basis, Difference
+from easy_debug.tensors.torch_tensors import META_PREFIX
+
+_MOST_PLACES = 100_000
+_ESTIMATES = "errors from fingerprints are estimates"
+
+
+class Judged(NamedTuple):
+    measured: Measurement
+    ruling: Ruling
+
+
+@dataclass
+class Rulings:
+    """What did not pass of one pair. There may be several, where ranks pair directly."""
+
+    wrong: list[Judged] = field(default_factory=list)
+    # Under --exact: equal enough, but in another dtype.
+    retyped: list[Judged] = field(default_factory=list)
+
+
+def _is_retyped(measured: Measurement) -> bool:
+    """Python's numbers and texts have no dtype of their own, so they fit an array's."""
+    dtypes = {side.leaf.dtype for side in measured.fit}
+    is_integer = "int" in dtypes and all(dtype.startswith(("int", "uint")) for dtype in dtypes)
+    is_equal_text = "str" in dtypes and not measured.difference.unequal
+    return len(dtypes) > 1 and not (is_integer or is_equal_text or dtypes == {"float", "float64"})
+
+
+class Tally:
+    def __init__(self, options: Options, outcome: Outcome):
+        self.options, self.outcome = options, outcome
+        self.judge = Judge(options)
+        # The roles of which anything has been judged.
+        self.roles: set[Role] = set()
+        self._remarks: dict[str, dict[str, None]] = {}
+        self._unjudged: dict[str, dict[str, None]] = {}
+
+    def remark(self, text: str, place: str, unjudged: bool = False) -> None:
+        """Say one thing of many places in one line."""
+        places = (self._unjudged if unjudged else self._remarks).setdefault(text, {})
+        if len(places) < _MOST_PLACES:
+            places[place or "the value"] = None
+
+    def finish(self) -> None:
+        for text, places in self._unjudged.items():
+            self.outcome.cannot_judge(f"{some(list(places), 2)}: {text}")
+        for text, places in self._remarks.items():
+            self.outcome.warn(f"{some(list(places), 2)}: {text}")
+
+    def _judge(self, pair: Pair, noise: float | None) -> list[Judged]:
+        judged = []
+        for task, result in zip(pair.tasks, pair.results):
+            if result.difference is not None:
+                measured = Measurement(task.fits[result.fit], result.difference, result.variants)
+                judged.append(Judged(measured, self.judge.rule(pair, measured, noise)))
+                continue
+            self.outcome.charts.mark(pair.step, pair.ranks, State.UNJUDGED)
+            if result.damaged:
+                self.outcome.cannot_judge(result.trouble)
+            else:
+                self.remark(f"not judged: {result.trouble}", pair.place, unjudged=True)
+        return judged
+
+    def take(self, pair: Pair, noise: float | None = None) -> Rulings | None:
+        """Return None if nothing of the pair could be judged."""
+        judged = self._judge(pair, noise)
+        if not judged:
+            return None
+        self.roles.add(pair.role)
+        self.outcome.compared += (
+            len(judged) if pair.recipes else sum(len(one.measured.fit[0].ranks) for one in judged)
+        )
+        worst = max((ruling for _, ruling in judged), key=lambda ruling: (ruling.wrong, ruling.error))
+        self.outcome.charts.point(pair.step, pair.place, worst.error, worst.limit, worst.wrong)
+        rulings = Rulings()
+        for one in judged:
+            if one.ruling.wrong:
+                rulings.wrong.append(one)
+            elif self.options.exact and _is_retyped(one.measured):
+                rulings.retyped.append(one)
+            else:
+                self._passed(pair, *one)
+        if rulings.wrong and pair.uncertain:
+            self.remark(f"cannot be aligned: {pair.uncertain}", pair.place, unjudged=True)
+            return None
+        return rulings
+
+    def _passed(self, pair: Pair, measured: Measurement, ruling: Ruling) -> None:
+        difference, (source, baseline) = measured.difference, measured.fit
+        is_retyped = _is_retyped(measured)
+        if is_retyped:
+            self.remark(
+                f"the dtype is {source.leaf.dtype} in the source and {baseline.leaf.dtype} in the baseline",
+                pair.place,
+            )
+        if difference.nans:
+            self.remark("NaN in the same places on both sides", pair.place)
+        if (source.leaf.value or "").startswith(META_PREFIX):
+            self.remark("a meta tensor, which has a shape but no values to compare", pair.place)
+        if difference.is_estimate:
+            self._say_what_estimate_shows(pair, difference)
+        state = State.EQUAL
+        if difference.unequal or is_retyped:
+            state = State.CLOSE
+            self.outcome.note_inexact(pair.place, pair.step)
+            # A parameter that starts at zero has a large relative error that says nothing.
+            if not ruling.drifted and not ruling.by_update:
+                self.outcome.largest_error = max(self.outcome.largest_error, (ruling.error, pair.place))
+        self.outcome.charts.mark(pair.step, source.ranks, State.UNJUDGED if ruling.drifted else state)
+        self.outcome.charts.name(pair.site, pair.leaf, ruling.error)
+
+    def _say_what_estimate_shows(self, pair: Pair, difference: Difference) -> None:
+        basis = difference.basis
+        if basis is Basis.STATS and difference.unequal:
+            self.remark("the bits differ, and statistics alone cannot tell by how much", pair.place, unjudged=True)
+        elif self.options.exact:
+            self.remark(
+                "fingerprints without a digest cannot show that the bits are equal", pair.place, unjudged=True
+            )
+        elif basis is Basis.NORM:
+            self.remark("only the norm could be judged", pair.place)
+        elif basis is Basis.SUMS:
+            self.remark("only the norm and column sums could be judged", pair.place)
+        if basis is not Basis.STATS and _ESTIMATES not in self.outcome.notes:
+            self.outcome.notes.append(_ESTIMATES)

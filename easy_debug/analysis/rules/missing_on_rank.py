@@ -1,0 +1,82 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
+from easy_debug.analysis.findings.finding import Kind
+from easy_debug.analysis.findings.position import Position, Tier
+from easy_debug.analysis.matching.witnesses import Spot
+from easy_debug.analysis.timeline import completeness
+from easy_debug.base.selection import name_ranks
+from easy_debug.base.text import some
+from easy_debug.schema.roles import REPLICATED_ROLES, Role
+
+
+@dataclass
+class _Absence:
+    """The first time that these ranks lacked something, and how often they did."""
+
+    spot: Spot
+    position: Position
+    ranks: set[int]
+    # The ranks that ever record it. It goes on growing.
+    recorders: set[int]
+    has_stopped: bool
+    times: int = 0
+
+
+class MissingOnRank(CheckRule):
+    code = "missing-on-rank"
+    kind = Kind.MISSING
+    roles = REPLICATED_ROLES
+    across_ranks = True
+    summary = "A rank lacks a record that others have, and that it makes at other times."
+    causes = (
+        "A branch that depends on the rank's own data, such as skipping a bad batch, or a rank with fewer batches."
+    )
+    ignore_if = "Ranks are meant to record it at different times. Passing ranks= to easy_dump says which."
+    headline = "{place} is missing on {ranks} at step {step}"
+    advice = "other ranks recorded it here, and these record it elsewhere"
+    follows_from = ("replica-mismatch", "duplicate-value", "missing-on-rank")
+    finishes_after = ("crossed-collectives", "collective-mismatch", "hang", "unreceived-send", "rank-failed")
+
+    def __init__(self, check: Check):
+        super().__init__(check)
+        self._stopped = completeness.stopped_at(check.run)
+        self._recorders: dict[Hashable, set[int]] = {}
+        self._absences: dict[Hashable, _Absence] = {}
+
+    def visit(self, step: Step) -> None:
+        for spot, is_leaf, present, lacking in step.matched.attendance:
+            what = spot.name, spot.leaf, is_leaf
+            recorders = self._recorders.setdefault(what, set())
+            recorders.update(present)
+            if lacking:
+                has_stopped = any(self._stopped.get(rank, math.inf) <= step.number for rank in lacking)
+                key = what, frozenset(lacking), has_stopped
+                if key not in self._absences:
+                    position = step.position_at(spot, present[0])
+                    self._absences[key] = _Absence(spot, position, lacking, recorders, has_stopped)
+                self._absences[key].times += 1
+
+    def finish(self) -> None:
+        damaged = {index.rank for index in self.check.run.indexes if index.is_damaged}
+        never: dict[str, dict[str, None]] = {}
+        for absence in self._absences.values():
+            spot, ranks = absence.spot, sorted(absence.ranks & absence.recorders)
+            if len(ranks) < len(absence.ranks) and spot.role.traits.freeform:
+                never.setdefault(name_ranks(self.check.ranks - absence.recorders), {})[spot.place] = None
+            if ranks and (absence.has_stopped or damaged.intersection(ranks)):
+                self.cannot_judge(f"from step {spot.step} on, {name_ranks(ranks)} recorded less than the others")
+            elif ranks and spot.role is not Role.GRAD:  # A parameter that one rank's batch does not use has none.
+                self.report(self.finding_at(self._position(absence), spot, ranks), absence.times)
+        for who, places in never.items():
+            self.warn(f"{who} never recorded {some(list(places))}")
+
+    def _position(self, absence: _Absence) -> Position:
+        """A rank that left early lacks records, but the collective that it left behind is the news."""
+        stop = self.ranking.earliest(*self.finishes_after)
+        is_explained = stop is not None and stop.step <= absence.position.step
+        return absence.position.demoted(Tier.EXPECTED_ABSENCE) if is_explained else absence.position

@@ -1,0 +1,117 @@
+from __future__ import annotations
+
+from easy_debug.analysis.engine.compare_rule import Case, CompareRule, Comparison
+from easy_debug.analysis.findings.evidence import BeyondTolerance, FirstDifference, MayBeBfloat16, Test
+from easy_debug.analysis.findings.finding import Cause, Finding, Kind
+from easy_debug.analysis.judging.ruling import Measurement
+from easy_debug.analysis.judging.tally import Judged
+from easy_debug.analysis.matching.pair import Pair
+from easy_debug.analysis.measuring import inspection
+from easy_debug.analysis.measuring.tasks import Result
+from easy_debug.analysis.resharding.assembly import Assembly
+from easy_debug.base.text import tensor_type
+from easy_debug.schema.layouts import FlatShard, MeshShard
+from easy_debug.schema.record import Site
+from easy_debug.schema.roles import Role
+
+# For the first difference: where the fault then lies, and the roles that must have been compared to say so.
+_CAUSES: dict[Role, tuple[Cause, set[Role]]] = {
+    Role.PARAM: (Cause.WEIGHTS, set()),
+    Role.BUFFER: (Cause.WEIGHTS, set()),
+    Role.RNG: (Cause.GENERATOR, set()),
+    Role.INPUT: (Cause.BETWEEN_MODULES, {Role.OUTPUT}),
+    Role.OUTPUT: (Cause.MODULE, {Role.INPUT, Role.PARAM}),
+    Role.GRAD_OUTPUT: (Cause.BACKWARD, {Role.OUTPUT}),
+    Role.GRAD: (Cause.GRADIENT, {Role.GRAD_OUTPUT}),
+    Role.OPTIMIZER: (Cause.OPTIMIZER, set()),
+}
+# Of a watcher's findings, only so many are worth reading again: the rest are consequences.
+_INSPECTED_CONSEQUENCES = 3
+_BFLOAT16_ERRORS = (1e-3, 0.02)
+
+
+def _wrong_ranks(measured: Measurement) -> list[int]:
+    """Where replicas disagree, only those of the worst one are known to be wrong."""
+    source, variant = measured.fit[0], measured.variants[0]
+    disagreeing = [tile for tile in source.tiles if len(tile.copies) > 1] if variant else []
+    return [rank for tile in disagreeing for rank in tile.copy(variant).ranks] or source.ranks
+
+
+def _whole_type(source: Assembly) -> str:
+    leaf = source.leaf
+    if not leaf.is_tensor:
+        return leaf.dtype
+    is_shard = source.is_single and isinstance(leaf.layout, (MeshShard, FlatShard))
+    return tensor_type(leaf.dtype, leaf.layout.shape if is_shard else source.shape)  # type: ignore[union-attr]
+
+
+def _may_be_bfloat16(pair: Pair, judged: Judged) -> bool:
+    (fit, difference, _), (least, most) = judged.measured, _BFLOAT16_ERRORS
+    is_float32_dump = pair.role is Role.DUMP and fit[0].leaf.dtype == "float32"
+    return (
+        is_float32_dump
+        and judged.ruling.limit < least < difference.error < most
+        and 2 * difference.unequal > difference.size
+    )
+
+
+class ValueMismatch(CompareRule):
+    code = "value-mismatch"
+    kind = Kind.VALUE
+    summary = "A value differs from the baseline's by more than rounding explains."
+    causes = (
+        "The first one is the cause, and its phase says where to look: the data, the weights, a module, the code "
+        "between two modules, the loss, or how gradients are reduced and clipped. Dropout and other seeds differ too."
+    )
+    ignore_if = "The value is meant to differ, as a timing does. To allow a known amount, use --tolerance instead."
+    headline = "{place} differs{where}"
+
+    def __init__(self, comparison: Comparison):
+        super().__init__(comparison)
+        self._last_equal: dict[tuple[Site, str], int | None] = {}
+
+    def visit(self, case: Case) -> None:
+        pair = case.pair
+        if case.rulings is None:
+            return
+        if not case.rulings.wrong:
+            self._last_equal[pair.site, pair.leaf] = pair.step
+            return
+        worst = max(case.rulings.wrong, key=lambda judged: judged.ruling.error)
+        finding = self.finding(
+            case, [rank for judged in case.rulings.wrong for rank in _wrong_ranks(judged.measured)]
+        )
+        finding.type_name = _whole_type(worst.measured.fit[0])
+        finding.last_equal = self._last_equal.get((pair.site, pair.leaf))
+        if pair.role is not Role.RNG:  # How far two states of a generator are apart means nothing.
+            self._add_measurements(finding, pair, worst)
+            finding.estimated = worst.measured.difference.is_estimate and not self.comparison.has_differed
+        if not self.comparison.has_differed:
+            self._add_cause(finding, pair)
+        self.report(finding)
+
+    def _add_measurements(self, finding: Finding, pair: Pair, worst: Judged) -> None:
+        (fit, difference, variants), ruling = worst
+        finding.rel_error = difference.reported_error
+        finding.evidence.append(inspection.measured(difference, fit[0]))
+        if not difference.discrete and ruling.test is not Test.NONFINITE:
+            finding.evidence.append(BeyondTolerance(difference, ruling.test, ruling.limit, self.options.bounds))
+        most = inspection.INSPECTED if pair.role.traits.freeform else _INSPECTED_CONSEQUENCES
+        is_reported = not self.options.ignores(self.code, pair.site.name, pair.leaf)
+        if is_reported and self.ranking.count(*self.follows_from) < most:
+            allowed = min(ruling.limit * difference.norm, 0.3 * difference.distance)
+            inspection.inspect(
+                finding, fit, Result(difference, variants=variants), allowed, self.comparison.job_numbers
+            )
+        if _may_be_bfloat16(pair, worst):
+            finding.evidence.append(MayBeBfloat16())
+
+    def _add_cause(self, finding: Finding, pair: Pair) -> None:
+        if pair.role not in _CAUSES:
+            return
+        finding.cause, needed = _CAUSES[pair.role]
+        if pair.role is Role.INPUT and not pair.site.name:
+            finding.cause, needed = Cause.DATA, set()
+        elif pair.role is Role.OPTIMIZER and pair.leaf.rpartition(".")[2] == "lr":
+            finding.cause = Cause.LEARNING_RATE
+        finding.evidence.append(FirstDifference(inputs_agreed=needed <= self.comparison.tally.roles))

@@ -1,0 +1,47 @@
+"""What happens when something cannot be recorded."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable
+
+from easy_debug.base.errors import describe, warn
+from easy_debug.base.interruptions import pass_on_interruption
+from easy_debug.config import Settings
+from easy_debug.store.runs.budget import BudgetSpentError, NoRoomError
+
+STORAGE = "storage"
+_MOST_WARNINGS = 100
+_warned: set[Hashable] = set()
+
+
+def failed(settings: Settings, what: str, error: Exception) -> str:
+    """Raise if strict, else warn once a cause. Return the cause, for the gap in the run."""
+    pass_on_interruption(error)
+    # A budget that runs out is the user's own wish, and no failure.
+    if settings.strict and not isinstance(error, BudgetSpentError):
+        raise error
+    if isinstance(error, NoRoomError):
+        cause = str(error)
+        warn_once(
+            STORAGE,
+            f"{cause}, so from {what} on only statistics are kept. Free space, or narrow what is recorded.",
+        )
+    elif isinstance(error, OSError):
+        cause = error.strerror or describe(error)
+        folder = os.path.join(settings.root, settings.path)
+        warn_once(STORAGE, f"cannot write {what} to {folder}: {cause}. The job goes on; check EASY_DUMP_ROOT.")
+    else:
+        cause = describe(error)
+        warn_once(cause, f"cannot record {what}: {cause}. The job goes on, and the run marks the gap.")
+    return cause
+
+
+def warn_once(key: Hashable, message: str) -> None:
+    if key not in _warned and len(_warned) < _MOST_WARNINGS:
+        _warned.add(key)
+        warn(message)
+
+
+def warn_again(key: Hashable) -> None:
+    _warned.discard(key)

@@ -1,0 +1,184 @@
+"""Opens the process's session when it is needed, and ends it with the run or the process."""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures.thread  # noqa: F401  Its exit hook must be older than ours, to run later.
+import contextlib
+import multiprocessing.util
+import os
+import sys
+import threading
+import traceback
+
+from easy_debug import config
+from easy_debug.base.errors import describe
+from easy_debug.base.interruptions import tolerate
+from easy_debug.base.listeners import Listeners
+from easy_debug.base.selection import selects
+from easy_debug.capture.recording import environment, failures
+from easy_debug.capture.recording.session import Session
+from easy_debug.ranks.identity import Identity
+from easy_debug.ranks.job import job
+from easy_debug.schema.events import End, Unrecorded
+from easy_debug.store.transfer.mirror import Mirror
+
+_EXIT_WAIT, _EXIT_PATIENCE = 60.0, 20.0
+_LONGEST_TRACEBACK = 8000
+
+# For watchers that hold records back: called on `flush()`, and when an exception ends the job.
+flushing = Listeners()
+# Called when the job ends, while records can still be written.
+ending = Listeners()
+# Called last before the interpreter shuts down.
+exiting = Listeners()
+
+_lock = threading.RLock()
+_session: Session | None = None
+_earlier_mirrors: list[Mirror] = []
+_exit_hooked_in = 0
+
+
+def _after_fork() -> None:
+    global _lock, _session
+    _lock, _session = threading.RLock(), None
+    _earlier_mirrors.clear()
+    for listeners in (flushing, ending, exiting):
+        listeners.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def existing() -> Session | None:
+    return _session
+
+
+def current(settings: config.Settings, me: Identity) -> Session:
+    global _session
+    with _lock:
+        run_id, old = job.run_id(me, settings), _session
+        is_same = old is not None and old.settings is settings and old.me == me and old.run_id == run_id
+        continues = old is not None and (is_same or old.continues(settings, me, run_id))
+        if old is not None and continues and not old.writer.has_vanished():
+            return old
+        close()
+        _session = Session(settings, me, run_id)
+        config.keep_dotenv()
+        hook_exit()
+        if old is not None and continues:
+            _note_vanished(old, _session)
+        return _session
+
+
+def _note_vanished(old: Session, new: Session) -> None:
+    folder = old.writer.folder
+    failures.warn_once(
+        ("vanished", folder), f"{folder} was deleted or moved. Recording goes on in a new folder there."
+    )
+    if old.writer.step is not None:
+        new.say_once(Unrecorded(f"what came before step {old.writer.step + 1}", "the folder was deleted or moved"))
+
+
+def mark_unrecorded(what: str, cause: str, step: int | None = None) -> None:
+    """Say in the run that it lacks something, which rules out a pass. Without a step, that holds for all of them."""
+    settings, me = config.settings(), job.who()
+    if config.enabled() and selects(settings.ranks, me.rank):
+        with tolerate(OSError):
+            current(settings, me).say_once(Unrecorded(what, cause, step))
+
+
+def close() -> None:
+    global _session
+    with _lock:
+        session, _session = _session, None
+        if session is not None:
+            session.close()
+            _earlier_mirrors.extend(session.mirrors)
+
+
+def hook_exit() -> None:
+    global _exit_hooked_in
+    if _exit_hooked_in != os.getpid():
+        _exit_hooked_in = os.getpid()
+        # A child of multiprocessing runs no atexit, and by atexit a mirror can start no thread.
+        multiprocessing.util.Finalize(None, _finish_at_exit, exitpriority=0)
+        with contextlib.suppress(RuntimeError):
+            threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+        # These run in the opposite order.
+        atexit.register(exiting.call)
+        atexit.register(_finish_at_exit)
+
+
+def _finish_at_exit() -> None:
+    finish(_fatal_exception())
+
+
+def _fatal_exception() -> BaseException | None:
+    """Return the exception that is ending the process, without taking sys.excepthook from the job."""
+    error = sys.exc_info()[1]
+    if isinstance(error, SystemExit):
+        error = error.__context__ if error.code else None
+    interactive = hasattr(sys, "ps1") or "pytest" in sys.modules or "IPython" in sys.modules
+    return error or (None if interactive else getattr(sys, "last_value", None))
+
+
+def _end(error: BaseException | None) -> End:
+    if error is None:
+        return End(job.step)
+    frames = list(traceback.walk_tb(error.__traceback__))
+    users = [(frame, line) for frame, line in frames if environment.user_frame(frame) is frame] or frames
+    source = f"{os.path.basename(users[-1][0].f_code.co_filename)}:{users[-1][1]}" if users else None
+    return End(job.step, describe(error), source, "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:])
+
+
+def finish(error: BaseException | None = None) -> None:
+    """Write what is held back, mark the end, and give the mirrors a bounded time to catch up."""
+    with contextlib.suppress(Exception):
+        ending.call()
+        if error:
+            flushing.call()
+    session = _session
+    if session is not None:
+        had_ended = session.writer.ended
+        with contextlib.suppress(Exception):
+            session.finish(None if had_ended else error)
+            session.writer.end(_end(error))
+        if had_ended:
+            return
+        if session.writer.has_vanished():
+            failures.warn_once(
+                ("gone", session.writer.folder), f"{session.writer.folder} was deleted or moved while the job ran."
+            )
+    for mirror in _mirrors():
+        if missing := mirror.wait(_EXIT_WAIT, _EXIT_PATIENCE):
+            mirror.complain(f"{len(missing)} files had not arrived when the job ended")
+    _earlier_mirrors.clear()
+
+
+def _mirrors() -> list[Mirror]:
+    return [*_earlier_mirrors, *(_session.mirrors if _session else ())]
+
+
+def flush_recorder() -> None:
+    if _session is not None:
+        _session.recorder.flush()
+
+
+def flush(timeout: float = 30.0) -> list[str]:
+    """Write what watchers hold back, wait for the mirrors, and return the files that have not arrived."""
+    flushing.call()
+    flush_recorder()
+    missing = []
+    for mirror in _mirrors():
+        if behind := mirror.wait(timeout, timeout):
+            mirror.complain(f"{len(behind)} files have not arrived")
+            missing += behind
+    return missing
+
+
+def reset_disk_usage() -> None:
+    """Start the budget of EASY_DUMP_MAX_BYTES anew. No file is deleted."""
+    failures.warn_again(failures.STORAGE)
+    if _session is not None:
+        _session.writer.budget.reset()

@@ -1,0 +1,80 @@
+"""Every call that we make to `torch.cuda`. Call these through the module, so that a test can stand in for a GPU."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Protocol
+
+from easy_debug.base.errors import EasyDebugError
+
+
+class Marker(Protocol):
+    """A point in a stream of work."""
+
+    def query(self) -> bool:
+        """Whether the device has passed it."""
+
+
+def _torch() -> Any:
+    return sys.modules["torch"]
+
+
+def holds(tensor: Any) -> bool:
+    """Whether reading the tensor would wait for a device."""
+    return not tensor.is_cpu
+
+
+def has_streams(tensor: Any) -> bool:
+    return tensor.is_cuda
+
+
+def is_capturing(tensor: Any) -> bool:
+    """Whether work on the tensor goes into a CUDA graph, during which nothing may be read or queried."""
+    return tensor.is_cuda and _torch().cuda.is_current_stream_capturing()
+
+
+def refuse_during_capture(tensor: Any) -> None:
+    if is_capturing(tensor):
+        raise EasyDebugError("a value cannot be read during CUDA graph capture")
+
+
+def start_copy_to_host(tensor: Any) -> Any:
+    """Return a CPU tensor that holds garbage until `synchronize` has been called."""
+    host = _torch().empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+    return host.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+
+
+def synchronize(device: Any) -> None:
+    """Wait for all streams of a device."""
+    if device.type == "cuda":
+        _torch().cuda.synchronize(device)
+
+
+def mark_stream() -> Marker:
+    event = _torch().cuda.Event()
+    event.record()
+    return event
+
+
+def generator_states() -> dict[str, Any]:
+    """Return the state of the current device's generator, by the device's kind, if it can be read now."""
+    cuda = _torch().cuda
+    if not cuda.is_initialized() or cuda.is_current_stream_capturing():
+        return {}
+    return {"cuda": cuda.get_rng_state()}
+
+
+def devices_in_use() -> list[int]:
+    cuda = _torch().cuda
+    return [cuda.current_device()] if cuda.is_initialized() else []
+
+
+def uses_tf32() -> bool:
+    matmul = _torch().backends.cuda.matmul
+    precision = getattr(matmul, "fp32_precision", None)
+    return matmul.allow_tf32 if precision is None else precision == "tf32"
+
+
+def multiplies_halves_into_float32(tensor: Any) -> bool:
+    """Whether `mm(out_dtype=)` can take this 16-bit tensor as it is."""
+    return tensor.is_cuda and hasattr(_torch().ops.aten.mm, "dtype")

@@ -1,0 +1,58 @@
+"""What differs between two runs."""
+
+from __future__ import annotations
+
+from easy_debug.analysis.findings import evidence as facts
+from easy_debug.analysis.findings.finding import Cause
+from easy_debug.base.selection import name_ranks
+from easy_debug.report.wording.dispatch import Subject, headline, lines
+from easy_debug.schema.roles import Role
+
+_FIRST_DIFFERENCE: dict[Cause | None, str] = {
+    Cause.DATA: "the data differed: the model was given other inputs",
+    Cause.LEARNING_RATE: "the learning rate differed",
+    Cause.OPTIMIZER: "the optimizer's settings differed",
+    Cause.WEIGHTS: "the weights already differed when the step began",
+    Cause.GENERATOR: "the generator's state differed, and the model draws from it",
+    Cause.BETWEEN_MODULES: "the outputs before it agreed, so the fault lies in the code that leads to this call",
+    Cause.MODULE: "this module got equal inputs and weights, and gave a different output",
+    Cause.BACKWARD: "the forward pass agreed, so the fault lies in the loss or in the backward pass up to here",
+    Cause.GRADIENT: "both passes agreed, so look at how gradients are reduced, accumulated or clipped",
+}
+
+
+@lines.register
+def _first_difference(evidence: facts.FirstDifference, subject: Subject) -> list[str]:
+    if not evidence.inputs_agreed:
+        return ["nothing that was recorded before it differed"]
+    if subject.finding.site.role is Role.BUFFER:
+        return ["this buffer already differed when the step began"]
+    return [_FIRST_DIFFERENCE[subject.finding.cause]]
+
+
+@headline.register
+def _is_missing(evidence: facts.OneSideLacks, subject: Subject) -> str:
+    return f"{subject.place} is missing from the {evidence.lacking.noun}{subject.where}"
+
+
+@lines.register
+def _one_side_lacks(evidence: facts.OneSideLacks, subject: Subject) -> list[str]:
+    reason = ""
+    if evidence.first_step is not None:
+        reason = (
+            f"; the other starts at step {evidence.first_step} (--steps {evidence.first_step}- compares the rest)"
+        )
+    elif evidence.run_without_ranks is not None:
+        reason = f"; {evidence.run_without_ranks} has nothing of {name_ranks(subject.finding.ranks)}"
+    elif evidence.filters is not None:
+        given = [
+            f"EASY_DUMP_{name.upper()}={text} (pass --{name} too)"
+            for name, text in evidence.filters.given().items()
+        ]
+        reason = f"; the other was recorded with {', '.join(given)}"
+    return [f"only the {evidence.lacking.other.noun} has it{reason}"]
+
+
+@lines.register
+def _settings_differ(evidence: facts.SettingsDiffer, subject: Subject) -> list[str]:
+    return [evidence.describe()]

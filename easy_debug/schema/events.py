@@ -1,0 +1,106 @@
+"""The lines of an index that are not records."""
+
+from __future__ import annotations
+
+from msgspec import Struct, field
+
+from easy_debug.schema.layouts import Axis
+
+
+class Event(Struct, kw_only=True, omit_defaults=True, tag_field="event"):
+    # The writer sets both.
+    seq: int = -1
+    time: float = 0.0
+
+
+class SourceText(Event, tag="source"):
+    source: str
+    path: str
+    code: str
+    variant: int = 0
+
+
+class ModelFacts(Event, tag="watch"):
+    """What a watcher has found out so far. A later event adds to an earlier one."""
+
+    # The ranks of this rank's group along each axis.
+    groups: dict[Axis, str] = field(default_factory=dict)
+    stage: int | None = None
+    # The other names of each tied parameter.
+    aliases: dict[str, list[str]] = field(default_factory=dict)
+    # The device of the generator that the model draws from.
+    draws: str | None = None
+    # The ranks that the watcher was meant for, if not all.
+    ranks: str | None = None
+    # The data-parallel group again. Runs without `groups` have only this.
+    data: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.data is not None:
+            self.groups.setdefault(Axis.DATA, self.data)
+        self.data = self.groups.get(Axis.DATA)
+
+    def updated(self, later: ModelFacts) -> ModelFacts:
+        return ModelFacts(
+            groups=self.groups | later.groups,
+            stage=self.stage if later.stage is None else later.stage,
+            aliases=later.aliases or self.aliases,
+            draws=later.draws or self.draws,
+            ranks=later.ranks or self.ranks,
+        )
+
+
+class LossScale(Event, tag="scaler"):
+    step: int
+    scale: float | None
+
+
+class SkippedStep(Event, tag="skipped"):
+    step: int
+
+
+class WorldSize(Event, tag="world"):
+    world_size: int | None
+
+
+class FiltersChanged(Event, tag="filters"):
+    ranks: str | None = None
+    steps: str | None = None
+    include: str | None = None
+    exclude: str | None = None
+
+
+class Note(Event, tag="note"):
+    """A warning for whoever reads the run."""
+
+    text: str
+
+
+class Unrecorded(Event, tag="unrecorded"):
+    """Something that should be in the run and is not, such as a model that could not be watched."""
+
+    what: str
+    cause: str
+    # None if it holds for all steps.
+    step: int | None = None
+
+
+class CollectivesLogged(Event, tag="collectives"):
+    """A log of collectives lies beside the index."""
+
+
+class ValuesDropped(Event, tag="dropped"):
+    """The step's values up to this line were deleted on purpose."""
+
+    step: int
+
+
+class End(Event, tag="end"):
+    step: int | None = None
+    exception: str | None = None
+    source: str | None = None
+    traceback: str | None = None
+
+
+class UnknownEvent(Event, tag=""):
+    """Stands for an event of a later release."""

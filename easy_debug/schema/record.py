@@ -1,0 +1,116 @@
+"""One captured value, and the key by which it pairs with others."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from msgspec import Struct, field
+
+from easy_debug.schema.layouts import Layout
+from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.levels import Level
+from easy_debug.schema.roles import Role, place
+
+EVAL_LANE = "eval"
+# What `Record.root` says of the model's own input.
+WITH_GRADIENTS, WITHOUT_GRADIENTS = "train", "eval"
+
+
+class Site(NamedTuple):
+    """What makes records of one step counterparts, on any rank of any run."""
+
+    role: Role
+    name: str
+    # Sets a DataLoader worker's records, or an evaluation's, apart from those of training.
+    lane: str = ""
+    micro: int = 0
+    call: int = 0
+
+
+class SourceLine(NamedTuple):
+    # Such as `model.py:12`.
+    label: str | None = None
+    # Tells lines apart that have the same label in different folders.
+    variant: int = 0
+
+
+class OpInput(Struct, omit_defaults=True, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    # The `number` of the op that wrote it, or whether a collective did.
+    op: int | None = None
+    received: bool = False
+    # Looked at only when the op's output is not finite.
+    nonfinite: bool | None = None
+
+
+class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
+    # First, so that readers find a step without parsing.
+    step: int
+    # The line's number in its index. The writer sets it, and the time.
+    seq: int = -1
+    role: Role = field(name="phase")
+    name: str
+    time: float = 0.0
+    micro: int = 0
+    call: int = 0
+    is_eval: bool = field(default=False, name="eval")
+
+    function: str | None = None
+    source: str | None = None
+    source_variant: int = 0
+    # The class of the module or optimizer.
+    owner_type: str = field(default="", name="type")
+    # Of the model's own input, whether gradients were on. Of a collective, its root rank.
+    root: str | int | None = None
+    layout: Layout | None = None
+    # The ranks that it was meant for, if not all.
+    ranks: str | None = None
+    # Autocast's dtype.
+    arithmetic: str | None = None
+    # Whether a loss scaler skipped the step.
+    skipped: bool = False
+
+    level: Level = Level.TENSOR
+    # A dump's file, its size, and the digest of the bytes that no leaf covers.
+    file: str | None = None
+    size: int | None = None
+    frame: str | None = None
+    # Why the value was not kept, and why it could not be recorded at all.
+    dropped: str | None = None
+    gap: str | None = None
+
+    # Of an op or a collective, counted in the process or in the group.
+    number: int | None = None
+    inputs: list[OpInput] | None = None
+    module: str | None = None
+    device: str | None = None
+    # The autograd node that ran the op.
+    backward: str | None = None
+    # The types of outputs that have no values of their own.
+    view: list[str] | None = None
+
+    group: str | None = None
+    members: str | None = None
+    peer: int | None = None
+    tag: int | None = None
+    reduce: str | None = None
+    by: str | None = None
+    strided: bool = False
+
+    leaves: list[Leaf]
+
+    @property
+    def source_line(self) -> SourceLine:
+        return SourceLine(self.source, self.source_variant)
+
+    @property
+    def is_model_input(self) -> bool:
+        return self.root in (WITH_GRADIENTS, WITHOUT_GRADIENTS)
+
+    def describe(self) -> str:
+        source = f", {self.source}" if self.source else ""
+        return f"{place(self.role, self.name)} at step {self.step}{source}"
+
+    def layout_of(self, leaf: Leaf) -> Layout | None:
+        return leaf.layout or self.layout

@@ -1,0 +1,52 @@
+"""A record together with the index that it came from, which knows its rank and its files."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.record import Record
+from easy_debug.store.runs.index import Index
+from easy_debug.store.runs.loose_files import LooseRecord
+from easy_debug.store.runs.value_files import DROPPED, StoredLeaf, ValueFile
+
+
+class StoredRecord(NamedTuple):
+    record: Record
+    origin: Index
+
+    @property
+    def rank(self) -> int:
+        return self.origin.rank
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        return self.record.leaves
+
+    @property
+    def source_text(self) -> str | None:
+        return self.origin.source_text(*self.record.source_line)
+
+    def value_file(self, leaf: Leaf | None = None) -> ValueFile | None:
+        record, index = self
+        name = record.file or (leaf.file if leaf else None)
+        if not name:
+            return None
+        excuse = DROPPED if index.was_dropped(record) else None
+        return ValueFile(index.place, index.folder + name, record.size, record.frame, excuse)
+
+    def why_no_value(self) -> str:
+        record = self.record
+        if record.gap is not None:
+            return f"not recorded: {record.gap}"
+        if record.dropped is not None:
+            return f"not kept: {record.dropped}"
+        return f"recorded at level {record.level.value}"
+
+    def stored(self, leaf: Leaf) -> StoredLeaf:
+        if isinstance(self.record, LooseRecord):
+            return StoredLeaf(leaf, None, value=self.record.values[leaf.path])
+        file = self.value_file(leaf)
+        if file is None:
+            return StoredLeaf(leaf, None, self.why_no_value())
+        return StoredLeaf(leaf, file, siblings=self.leaves if leaf.offset is None else None)
