@@ -1,0 +1,36 @@
+import pytest
+from building import build, first, is_quiet
+
+import easy_debug as ed
+
+
+def job(length):
+    return lambda process: process.call(shapes=((length(process.rank),),), dtypes=("float32",))
+
+
+def test_the_rank_with_another_shape_is_named_once():
+    report = ed.check(build("faulty", job(lambda rank: 5 if rank == 1 else 4), world=3, steps=3))
+    assert first(report) == ("collective-mismatch", "all_reduce", 0, [1]) and len(report.findings) == 1
+    assert report.first.details[0] == "rank 1: all_reduce float32[5] at a.py:1"
+    assert is_quiet(ed.check(build("correct", job(lambda rank: 4), world=3)))
+
+
+def test_it_explains_the_hang_that_follows_unless_it_is_silenced():
+    def script(process):
+        process.call("broadcast" if process.rank else "all_reduce")
+        if process.rank == 0:
+            process.call(hangs=True)
+
+    run = build("run", script, world=2)
+    assert [finding.code for finding in ed.check(run).findings] == ["collective-mismatch"]
+    assert [finding.code for finding in ed.check(run, ignore="collective-mismatch").findings] == ["hang"]
+
+
+@pytest.mark.parametrize("flags", [{"steps": "1"}, {"ranks": "0,2"}, {"exclude": "all_reduce"}])
+def test_filters_apply_to_the_log_and_say_what_they_left_out(flags):
+    def script(process):
+        process.call("barrier")
+        job(lambda rank: 5 if (rank, process.step) == (1, 0) else 4)(process)
+
+    report = ed.check(build("run", script, world=3, steps=2), **flags)
+    assert report.ok and "the filters left out 1 finding of collective-mismatch" in str(report)
