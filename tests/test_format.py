@@ -44,7 +44,7 @@ def test_the_current_version_has_a_sample():
     assert (SAMPLES / f"version_{VERSION}").is_dir()
 
 
-@pytest.mark.parametrize("sample", sorted(SAMPLES.iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("version_?")), ids=lambda path: path.name)
 def test_a_stored_run_opens_whole(sample):
     run = ed.open_run(sample)
     assert (run.ranks, run.steps, len(run.records())) == ([0, 1], [0, 1], 24)
@@ -57,6 +57,38 @@ def test_a_stored_run_opens_whole(sample):
         record("now", sample_job, 2), sample, include="tensor|array|json|pickle|text|fingerprint|odd|optimizer"
     ).assert_ok()
     assert cli("merge", sample, "-o", "merged").status == 0
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*_fingerprints")), ids=lambda path: path.name)
+def test_a_stored_watchers_fingerprints_are_judged_against_todays_values(sample):
+    """`multirank/scripts/format_samples.py` made it, under FSDP2."""
+
+    def single(rank, bias=1):
+        model = torch.nn.Sequential(torch.nn.Linear(4, 2))
+        model.load_state_dict({"0.weight": torch.arange(8.0).view(2, 4), "0.bias": torch.full([2], bias)})
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        with ed.watch(model, optimizer, exclude="rng"):
+            (model(torch.arange(4.0) + torch.arange(2.0)[:, None]).sum() / 2).backward()
+            optimizer.step()
+
+    run, report = ed.open_run(sample), ed.check(sample)
+    assert len(run.records()) == 44 and run.indexes[0].facts.groups == {"data": "0-1"}
+    assert (*where(report), report.first.cause) == ("nonfinite", "", "0", 1, [1], "data") and report.warnings == []
+    same = ed.compare_runs(sample, record("same", single), steps=0)
+    assert same.ok and same.compared >= 10
+    assert ed.compare_runs(sample, record("other", lambda rank: single(rank, 2)), steps=0).first.name == "0.bias"
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*_collectives")), ids=lambda path: path.name)
+def test_a_stored_log_of_collectives_is_read_whole_also_after_a_merge(sample):
+    """`multirank/scripts/format_samples.py` made it."""
+    assert cli("merge", sample, "-o", "merged").status == 0
+    for folder in (sample, "merged"):
+        run, report = ed.open_run(folder), ed.check(folder)
+        assert (len(run.records()), len(run.records(phase="collective"))) == (13, 13 + 8)
+        assert run.records("recv")[0].load().equal(torch.arange(4.0))
+        assert (report.first.code, report.first.step, report.compared) == ("crossed-collectives", 1, 11)
+        assert report.first.source_text == "dist.all_reduce(x.clone())" and report.warnings == []
 
 
 def test_the_fingerprint_follows_the_format_page():
