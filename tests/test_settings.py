@@ -77,3 +77,9 @@ def test_rank_and_world_size_come_from_the_launcher(monkeypatch, variables, expe
     for pair in variables.split():
         monkeypatch.setenv(*pair.split("="))
     assert identity.who()[:2] == expected
+
+
+@given(st.sampled_from(["3", "2-6", "5-", "*/4", "1-9/3,12"]), st.integers(-3, 14), st.integers(0, 5))
+def test_a_selection_overlaps_a_stretch_if_it_holds_one_of_its_numbers(text, first, more):
+    chosen = Selection.parse(text)
+    assert chosen.overlaps(first, first + more) == any(first + offset in chosen for offset in range(more + 1))

@@ -56,6 +56,14 @@ class Selection:
     def __contains__(self, number: int) -> bool:
         return any(number in part for part in self.ranges)
 
+    def overlaps(self, first: int, last: int) -> bool:
+        """Whether it holds any number from `first` to `last`."""
+        for part in self.ranges:
+            strides = max(0, -((part.start - first) // part.step))
+            if (number := part.start + strides * part.step) <= last and number in part:
+                return True
+        return False
+
 
 def selects(selection: Selection | None, number: int) -> bool:
     return selection is None or number in selection

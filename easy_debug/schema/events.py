@@ -81,8 +81,8 @@ class Unrecorded(Event, tag="unrecorded"):
 
     what: str
     cause: str
-    # None if it holds for all steps.
-    step: int | None = None
+    # The first and the last step that lack it. None if all do.
+    steps: tuple[int, int] | None = None
 
 
 class CollectivesLogged(Event, tag="collectives"):

@@ -4,7 +4,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from launching import SCRIPTS, python, started, torchrun, until
+from launching import SCRIPTS, python, script, started, torchrun, until
 from recording import cli, needs_torch
 
 import easy_debug as ed
@@ -70,3 +70,25 @@ def test_correct_collectives_are_quiet_and_wrong_results_and_stragglers_are_foun
     assert report.ok and report.warnings[0].startswith("rank 2 is a straggler")
     needs_torch("2.13")
     assert "not the sum of the inputs" in ed.check("logs/strided_sum-tensor").first.message
+
+
+def test_no_thread_or_callback_of_ours_is_left_when_the_interpreter_ends():
+    """One that is inside torch then aborts the process."""
+    job = """
+        import atexit, threading
+
+        def last():
+            dist.all_reduce(torch.ones(1))
+            ours = [thread.name for thread in threading.enumerate() if "easy-debug" in thread.name]
+            print(ours, hasattr(dist.Work.wait, "__wrapped__"), end=";", flush=True)
+
+        atexit.register(last)
+        import torch, torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        dist.all_reduce(torch.ones(1))
+        atexit.register(lambda: dist.broadcast(torch.ones(1), 0))
+    """
+    assert python(*torchrun(2), "-m", "easy_debug", "run", script(job)).stdout == "[] False;" * 2
+    calls = ed.open_run("logs").records(rank=1, phase="collective")
+    assert [call.name for call in calls] == ["all_reduce", "broadcast"] and ed.check("logs").ok

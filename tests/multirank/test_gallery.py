@@ -46,7 +46,7 @@ def test_the_first_finding_is_the_planted_fault(roots, level, case):
     assert gallery.is_located(case.name, report), report
 
 
-@pytest.mark.parametrize("pair", itertools.pairwise(LAYOUTS), ids=" against ".join)
+@pytest.mark.parametrize("pair", list(itertools.pairwise(LAYOUTS)), ids=" against ".join)
 def test_two_parallel_layouts_are_close_to_each_other(roots, pair):
     ed.compare_runs(*(f"{roots['tensor']}/{name}-correct-float32-AdamW" for name in pair)).assert_ok()
 

@@ -101,3 +101,29 @@ def test_bfloat16_and_autocast_are_close_to_float32_and_another_activation_is_lo
         assert report.verdict == "close", report
     first = ed.compare_runs(run("bfloat16", faulty=True), baseline).first
     assert (first.phase, first.name, first.cause) == ("output", activation, "module")
+
+
+@pytest.mark.pretrained
+def test_an_unchanged_job_under_ddp_and_inductor_is_quiet_and_a_clipped_gradient_is_named(pretrained):
+    for name in ("good", "fault"):
+        words = [
+            "run",
+            "--level",
+            "fingerprint",
+            "--path",
+            name,
+            SCRIPTS / "compiled_gpt2.py",
+            pretrained(GPT),
+            name,
+        ]
+        python(*torchrun(2), "-m", "easy_debug", *words, ENABLE_EASY_DUMP=0)
+    report = ed.check("logs/good")
+    assert report.verdict == "identical" and report.compared > 400 and "steps 0-2" in str(report), report
+    report = ed.check("logs/fault")
+    assert (report.first.phase, *where(report)[:4]) == (
+        "grad",
+        "replica",
+        "transformer.h.3.mlp.c_fc.weight",
+        "",
+        1,
+    )

@@ -106,11 +106,11 @@ def test_an_unknown_code_is_refused_with_a_suggestion(words):
     assert ran.status == 2 and "Did you mean 'non-finite'" in ran.err
 
 
-@pytest.mark.parametrize(("step", "passes"), [(None, False), (0, False), (1, True)])
-def test_what_the_job_could_not_record_rules_out_a_pass_in_its_step(step, passes):
+@pytest.mark.parametrize(("steps", "passes"), [(None, False), ((0, 3), False), ((1, 1), True)])
+def test_what_the_job_could_not_record_rules_out_a_pass_in_its_steps(steps, passes):
     def script(process):
         process.record("dump", "x", 1)
-        process.event(Unrecorded("the model Net", "a reason", step))
+        process.event(Unrecorded("the model Net", "a reason", steps))
 
     run = build("run", script, world=2)
     for report in (ed.check(run, steps=0), ed.compare_ranks(run, steps=0), ed.compare_runs(run, run, steps=0)):

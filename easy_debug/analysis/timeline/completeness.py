@@ -25,7 +25,7 @@ def report_flaws(run: Run, outcome: Outcome, steps: Selection | None, ranks: Sel
         for note in index.events(Note):
             outcome.warn(note.text)
         for gap in index.events(Unrecorded) if selects(ranks, index.rank) else ():
-            if gap.step is None or selects(steps, gap.step):
+            if gap.steps is None or steps is None or steps.overlaps(*gap.steps):
                 unrecorded.setdefault((gap.what, gap.cause), set()).add(index.rank)
     for (what, cause), lacking in unrecorded.items():
         outcome.cannot_judge(f"{what} could not be recorded on {name_ranks(lacking)} of {run.path}: {cause}")

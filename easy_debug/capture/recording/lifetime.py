@@ -72,12 +72,14 @@ def current(settings: config.Settings, me: Identity) -> Session:
 
 
 def _note_vanished(old: Session, new: Session) -> None:
-    folder = old.writer.folder
+    folder, last = old.writer.folder, old.writer.step
     failures.warn_once(
         ("vanished", folder), f"{folder} was deleted or moved. Recording goes on in a new folder there."
     )
-    if old.writer.step is not None:
-        new.say_once(Unrecorded(f"what came before step {old.writer.step + 1}", "the folder was deleted or moved"))
+    if last is not None:
+        new.say_once(
+            Unrecorded(f"values up to step {last}", "the folder was deleted or moved", (min(last, 0), last))
+        )
 
 
 def mark_unrecorded(what: str, cause: str, step: int | None = None) -> None:
@@ -85,7 +87,7 @@ def mark_unrecorded(what: str, cause: str, step: int | None = None) -> None:
     settings, me = config.settings(), job.who()
     if config.enabled() and selects(settings.ranks, me.rank):
         with tolerate(OSError):
-            current(settings, me).say_once(Unrecorded(what, cause, step))
+            current(settings, me).say_once(Unrecorded(what, cause, None if step is None else (step, step)))
 
 
 def close() -> None:
