@@ -8,7 +8,7 @@ from torch import nn
 
 import easy_debug as ed
 
-pytestmark = pytest.mark.filterwarnings("ignore:easy_debug. torch.compile hides")
+pytestmark = pytest.mark.filterwarnings("ignore:easy_debug. (torch.compile hides|cannot record)")
 
 
 class Net(nn.Module):
@@ -84,7 +84,6 @@ def test_a_model_that_only_a_compiled_function_calls_is_marked():
     assert report.exit_status == 2 and "the model Net could not be recorded" in report.warnings[0]
 
 
-@pytest.mark.filterwarnings("ignore:easy_debug. cannot record the gradients")
 def test_a_compiled_optimizer_step_is_recorded_or_marked():
     torch.compiler.reset()
     model = Net()

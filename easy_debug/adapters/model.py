@@ -27,30 +27,44 @@ class Node(NamedTuple):
         return self.chain[-1]
 
 
+class Unwrapper:
+    """Sees through the wrappers of the frameworks that are imported now."""
+
+    def __init__(self) -> None:
+        self._attributes = [adapter.inner_attribute for adapter in registry.active("inner_attribute")]
+        self._adapters = registry.active("wrapped")
+
+    def _inner(self, module: Module) -> Module | None:
+        for attribute in self._attributes:
+            if attribute in module._modules:
+                return module._modules[attribute]
+        for adapter in self._adapters:
+            if (inner := adapter.wrapped(module)) is not None:
+                return inner
+        return None
+
+    def chain(self, module: Module) -> list[Module]:
+        chain = [module]
+        while (inner := self._inner(chain[-1])) is not None:
+            chain.append(inner)
+        return chain
+
+    def plain_name(self, name: str) -> str:
+        return ".".join(part for part in name.split(".") if part not in self._attributes)
+
+
 class ModelTree:
     """The modules as they are now. It holds them strongly, so make one when it is needed and let it go."""
 
     def __init__(self, model: Module):
         self.model = model
-        self._inner_attributes = [adapter.inner_attribute for adapter in registry.active("inner_attribute")]
-        self._unwrappers = registry.active("wrapped")
+        self._unwrapper = Unwrapper()
         # A shared module comes once under each of its names.
         self.nodes: list[Node] = []
         self._visit(model, "", set())
 
-    def _inner(self, module: Module) -> Module | None:
-        for attribute in self._inner_attributes:
-            if attribute in module._modules:
-                return module._modules[attribute]
-        for adapter in self._unwrappers:
-            if (inner := adapter.wrapped(module)) is not None:
-                return inner
-        return None
-
     def _visit(self, module: Module, name: str, ancestors: set[int]) -> None:
-        chain = [module]
-        while (inner := self._inner(chain[-1])) is not None:
-            chain.append(inner)
+        chain = self._unwrapper.chain(module)
         if id(chain[-1]) in ancestors:  # A child that keeps a reference to its parent.
             return
         self.nodes.append(Node(name, chain))
@@ -103,8 +117,7 @@ class ModelTree:
                 if found := adapter.substitutes(module, gradients):
                     replaced.update(map(id, found.replaced))
                     for held in found.held:
-                        parts = [part for part in held.name.split(".") if part not in self._inner_attributes]
-                        yield held._replace(name=join(node.name, ".".join(parts)))
+                        yield held._replace(name=join(node.name, self._unwrapper.plain_name(held.name)))
 
     def parameters(self, gradients: bool = False) -> list[Held]:
         """Return each parameter, or its gradient, once. A tied one has its first name."""

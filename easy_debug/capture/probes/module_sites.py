@@ -11,7 +11,7 @@ from typing import Any
 from torch.nn import Module
 
 from easy_debug.adapters import registry
-from easy_debug.adapters.model import ModelTree, Node, join
+from easy_debug.adapters.model import ModelTree, Node, Unwrapper, join
 from easy_debug.capture.runtime import hooks
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role, place
@@ -54,6 +54,10 @@ class ModuleSites:
     def of(self, module: Module) -> ModuleSite | None:
         site = self._sites.get(id(module))
         return site if site is not None and site.module() is module else None
+
+    def wrapped_by(self, module: Module) -> ModuleSite | None:
+        """Return the site of a module, or of the one that it wraps."""
+        return next(filter(None, map(self.of, Unwrapper().chain(module))), None)
 
     def _visible(self, tree: ModelTree) -> Iterator[tuple[Node, Module]]:
         """Yield each module whose calls can be seen, and what to hook for that."""

@@ -13,10 +13,10 @@ import torch
 from msgspec import structs
 
 from easy_debug.adapters import registry
-from easy_debug.adapters.frameworks.compile import traced_classes
 from easy_debug.adapters.model import ModelTree
 from easy_debug.base.errors import warn
-from easy_debug.base.text import count, some
+from easy_debug.base.text import count
+from easy_debug.capture.probes import hidden_by_compile
 from easy_debug.capture.probes import optimizer as optimizers
 from easy_debug.capture.probes.filters import Filters, tensors_in
 from easy_debug.capture.probes.model_state import ModelState, Named
@@ -24,7 +24,6 @@ from easy_debug.capture.probes.module_sites import ModuleSite, ModuleSites
 from easy_debug.capture.probes.output_gradients import hook_gradient
 from easy_debug.capture.probes.watcher import Watcher, raise_if_harmful
 from easy_debug.capture.recording import environment, lifetime
-from easy_debug.capture.recording.failures import warn_once
 from easy_debug.capture.recording.recorder import Value
 from easy_debug.capture.recording.session import Session
 from easy_debug.capture.runtime import autograd, frameworks
@@ -39,10 +38,6 @@ from easy_debug.schema.levels import Level
 from easy_debug.schema.record import WITH_GRADIENTS, WITHOUT_GRADIENTS, Record
 from easy_debug.schema.roles import PASS_ROLES, Role, place
 
-_NOT_COMPILED = (
-    "torch.compile hides {} from watch(), so the inputs, outputs and gradients of the modules in there are not "
-    "recorded. To record them, run once with TORCHDYNAMO_DISABLE=1, or call easy_dump in the compiled code."
-)
 _MOST_WITHOUT_GRAPH = 4096
 # In the order in which they were made.
 _open: dict[ModelWatcher, None] = {}
@@ -97,7 +92,7 @@ class ModelWatcher(Watcher):
         self._sites.update(tree)
         self.clock = Clock(self._on_gradients)
         self._attachments = Attachments()
-        self._attachments.listen(frameworks.model_called, "the model's input", self.catch_up)
+        self._attachments.listen(frameworks.model_called, "the model's input", self.on_model_called)
         self._attachments.listen(frameworks.model_returned, "the model's output", self._on_model_returned)
         self._attachments.listen(lifetime.ending, "the end of the run", self._mark_what_compiling_hid)
         self._finalizer = weakref.finalize(model, self._leave_process)
@@ -212,45 +207,39 @@ class ModelWatcher(Watcher):
             self._put(structs.replace(template, role=Role.RNG), state.generators())
 
     def _tell_facts(self) -> None:
-        if self._session is not None:
-            self._session.say_once(structs.replace(self._state.facts))
-            self._tell_hidden(self._session)
-
-    # What torch.compile hides
-
-    def _was_traced(self) -> bool:
-        return bool(traced_classes) and any(site.kind.__name__ in traced_classes for site in self._sites)
-
-    def _tell_hidden(self, session: Session) -> None:
-        hidden = self._sites.hidden or ([""] if self._was_traced() else [])
-        if hidden and self._roles & PASS_ROLES:
-            text = _NOT_COMPILED.format(some([name or "the model" for name in hidden]))
-            warn_once(text, text)
-            session.say_once(Note(text))
+        if self._session is None:
+            return
+        # The writer numbers the event that it is given, so it gets a copy.
+        self._session.say_once(structs.replace(self._state.facts))
+        if self._roles & PASS_ROLES:
+            hidden_by_compile.note_hidden_modules(self._session, self._sites)
 
     def _mark_what_compiling_hid(self) -> None:
-        if self._was_traced() and not self._has_run:
-            cause = "it only ran inside a compiled function"
-            warn_once(cause, _NOT_COMPILED.format("the model"))
-            lifetime.mark_unrecorded(f"the model {self._class_name}", cause)
-        elif self._session is not None and self._session is lifetime.existing():
-            self._tell_hidden(self._session)
-        if any(type(optimizer).__name__ in traced_classes for optimizer in self.clock.optimizers):
-            cause = "optimizer.step runs inside torch.compile; run once with it outside"
-            warn_once(cause, f"cannot record the gradients and steps of {self._class_name}: {cause}.")
-            lifetime.mark_unrecorded(f"the gradients and steps of {self._class_name}", cause)
+        if not self._has_run and hidden_by_compile.was_traced(self._sites):
+            hidden_by_compile.mark_model(self._class_name)
+        elif self._session is lifetime.existing():
+            self._tell_facts()
+        hidden_by_compile.mark_compiled_optimizers(self._class_name, self.clock.optimizers)
 
     # Forward passes
 
     def catch_up(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        """Take a call for which our hooks did not run."""
-        if site := self._sites.of(module):
-            if site.is_root:
-                self._on_model(site, args, kwargs)
-            self._on_input(site, args, kwargs)
+        """Take a call that began before our hooks were there. Those of a module that it wraps will still run."""
+        self._take_call(self._sites.of(module), args, kwargs)
+
+    def on_model_called(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        """Take a call that an adapter tells of. No hook runs for it."""
+        self._take_call(self._sites.wrapped_by(module), args, kwargs)
+
+    def _take_call(self, site: ModuleSite | None, args: Any, kwargs: Any) -> None:
+        if site is None:
+            return
+        if site.is_root:
+            self._on_model(site, args, kwargs)
+        self._on_input(site, args, kwargs)
 
     def _on_model_returned(self, module: torch.nn.Module, output: Any) -> None:
-        if site := self._sites.of(module):
+        if site := self._sites.wrapped_by(module):
             self._on_output(site, (), output)
 
     def _on_model(self, site: ModuleSite, args: Any, kwargs: Any) -> None:

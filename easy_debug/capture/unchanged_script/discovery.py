@@ -13,9 +13,10 @@ from torch.nn import Module
 from easy_debug.adapters import registry
 from easy_debug.adapters.frameworks.compile import traced_classes
 from easy_debug.adapters.model import ModelTree
+from easy_debug.capture.probes import hidden_by_compile
 from easy_debug.capture.probes.filters import Filters
 from easy_debug.capture.probes.modules import ModelWatcher, open_watchers
-from easy_debug.capture.recording import failures, lifetime
+from easy_debug.capture.recording import lifetime
 from easy_debug.capture.runtime import frameworks, hooks
 from easy_debug.capture.runtime.attachments import Attachments
 from easy_debug.capture.runtime.guard import absorb
@@ -79,15 +80,18 @@ class Discovery:
         return bool(self._watched_classes)
 
     def _on_call(self, module: Module, args: Any) -> None:
-        if id(module) not in self._seen:
-            self._on_model_called(module, args, _keyword_arguments())
+        if watcher := self._watch_if_new(module):
+            watcher.catch_up(module, args, _keyword_arguments())
 
     def _on_model_called(self, module: Module, args: Any, kwargs: Any) -> None:
+        if watcher := self._watch_if_new(module):
+            watcher.on_model_called(module, args, kwargs)
+
+    def _watch_if_new(self, module: Module) -> ModelWatcher | None:
         if id(module) in self._seen or registry.current_pass().is_rehearsal:
-            return
+            return None
         self._seen[id(module)] = module
-        if _has_parameters(module) and (watcher := self._watch(_owner(module))):
-            watcher.catch_up(module, args, kwargs)
+        return self._watch(_owner(module)) if _has_parameters(module) else None
 
     def _watch(self, model: Module) -> ModelWatcher | None:
         try:
@@ -158,6 +162,4 @@ class Discovery:
             # They may be gone by now. With nothing else watched, there is no doubt that they were the model.
             names = unwatched - {type(module).__name__ for module in alive}
         for name in sorted(names):
-            cause = "it only ran inside a compiled function; run once with TORCHDYNAMO_DISABLE=1"
-            failures.warn_once((name, cause), f"cannot record the model {name}: {cause}.")
-            lifetime.mark_unrecorded(f"the model {name}", cause)
+            hidden_by_compile.mark_model(name)

@@ -1,0 +1,47 @@
+"""Says what torch.compile keeps a model's watcher from seeing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from easy_debug.adapters.frameworks.compile import traced_classes
+from easy_debug.base.text import some
+from easy_debug.capture.probes.module_sites import ModuleSites
+from easy_debug.capture.recording import lifetime
+from easy_debug.capture.recording.failures import warn_once
+from easy_debug.capture.recording.session import Session
+from easy_debug.schema.events import Note
+
+_HIDES_MODULES = (
+    "torch.compile hides {} from watch(), so the inputs, outputs and gradients of the modules in there are not "
+    "recorded. To record them, run once with TORCHDYNAMO_DISABLE=1, or call easy_dump in the compiled code."
+)
+
+
+def was_traced(sites: ModuleSites) -> bool:
+    return bool(traced_classes) and any(site.kind.__name__ in traced_classes for site in sites)
+
+
+def note_hidden_modules(session: Session, sites: ModuleSites) -> None:
+    """The model's own state and gradients are recorded, so this is only a warning."""
+    hidden = sites.hidden or ([""] if was_traced(sites) else [])
+    if hidden:
+        text = _HIDES_MODULES.format(some([name or "the model" for name in hidden]))
+        warn_once(text, text)
+        session.say_once(Note(text))
+
+
+def _mark(what: str, cause: str) -> None:
+    warn_once((what, cause), f"cannot record {what}: {cause}.")
+    lifetime.mark_unrecorded(what, cause)
+
+
+def mark_model(class_name: str) -> None:
+    _mark(f"the model {class_name}", "it only ran inside a compiled function; run once with TORCHDYNAMO_DISABLE=1")
+
+
+def mark_compiled_optimizers(class_name: str, optimizers: Iterable[Any]) -> None:
+    if any(type(optimizer).__name__ in traced_classes for optimizer in optimizers):
+        cause = "optimizer.step runs inside torch.compile; run once with TORCHDYNAMO_DISABLE=1"
+        _mark(f"the gradients and steps of {class_name}", cause)
