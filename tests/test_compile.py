@@ -1,5 +1,7 @@
 """Compiled models in one process. `multirank/test_compiled.py` has them under DDP and FSDP2."""
 
+import types
+
 import pytest
 import torch
 from launching import python, script
@@ -7,6 +9,7 @@ from recording import needs_torch, numbers, recording, train
 from torch import nn
 
 import easy_debug as ed
+from easy_debug.capture.runtime import patches
 
 pytestmark = pytest.mark.filterwarnings("ignore:easy_debug. (torch.compile hides|cannot record)")
 
@@ -95,6 +98,16 @@ def test_a_compiled_optimizer_step_is_recorded_or_marked():
             step()
     report, steps = ed.check(run), {record.step for record in ed.open_run(run).records(phase="grad")}
     assert steps == {0, 1} if report.ok else "optimizer.step runs inside torch.compile" in report.warnings[0]
+
+
+def test_a_patched_function_is_traced_as_it_is_and_observed_only_outside_graphs():
+    torch.compiler.reset()
+    library, calls = types.ModuleType("library"), []
+    library.double = lambda x: x * 2
+    patch = patches.observe(library, "double", before=lambda x: calls.append(x.item()))
+    assert torch.compile(lambda x: library.double(x), backend="eager", fullgraph=True)(torch.ones(())) == 2
+    assert library.double(torch.zeros(())) == 0 and calls == [0]
+    patch.undo()
 
 
 UNDER_RUN = """

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from types import CodeType
 from typing import Any, TypeVar
 
 from easy_debug.adapters.interface import Adapter, Job
@@ -51,15 +50,16 @@ def note_traced(class_name: str) -> bool:
     return True
 
 
-def keep_uncompiled(code: CodeType) -> None:
-    """Let code run as it is where a compiled region calls it outside any graph, and all that it calls too.
+def keep_uncompiled(function: Callable[..., Any], with_callees: bool = True) -> None:
+    """Let a function run as it is where a compiled region calls it outside any graph.
 
-    Dynamo would compile it as a frame of its own, again for each class of module, up to its limit on recompiling.
+    Dynamo would compile it as a frame of its own, with warnings, and again up to its limit on recompiling.
     """
     frames = sys.modules["torch"]._C._dynamo.eval_frame
     if hasattr(frames, "_FrameExecStrategy"):
         skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+        callees = skip if with_callees else frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, callees))
 
 
 def keep_in_order(op: Any) -> None:

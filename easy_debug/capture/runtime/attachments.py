@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils import _python_dispatch
 
+from easy_debug.adapters.frameworks.compile import keep_uncompiled
 from easy_debug.base.listeners import Listeners
 from easy_debug.capture.recording import lifetime
 from easy_debug.capture.runtime import hooks, patches
@@ -80,6 +81,9 @@ def _kernel(op: Any, below: Any, observer: OpObserver, keys: Any, *args: Any, **
     if token is not None:
         guarded(observer.what, observer.after, token, result)
     return result
+
+
+keep_uncompiled(_kernel)
 
 
 def _leave(mode: Any, thread: int) -> None:

@@ -74,7 +74,7 @@ class Hook:
                     vars(table).pop("values", None)
 
 
-keep_uncompiled(Hook.__call__.__code__)
+keep_uncompiled(Hook.__call__)
 
 
 def _jobs_own(table: weakref.ref[Any]) -> OrderedDict[int, Any]:

@@ -8,7 +8,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from easy_debug.adapters.frameworks.compile import keep_uncompiled
 from easy_debug.capture.runtime.guard import absorb, guarded
+
+keep_uncompiled(guarded)
 
 _INHERITED = object()
 # The wrappers of patches that were undone under another library's, each with what it had replaced.
@@ -33,9 +38,13 @@ class Patch:
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            around = self._around
+            # Traced, our code would break the job's graph.
+            around = None if torch.compiler.is_compiling() else self._around
             return original(*args, **kwargs) if around is None else around(original, *args, **kwargs)
 
+        # They call the job's own function, which is compiled as it would be without us.
+        keep_uncompiled(wrapper, with_callees=False)
+        keep_uncompiled(around, with_callees=False)
         self._wrapper = weakref.ref(wrapper)
         setattr(owner, name, wrapper)
 

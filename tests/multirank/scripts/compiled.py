@@ -1,5 +1,6 @@
 """Compiles and parallelises a small model in every order, each as a run of its own.
 
+It prints the losses of each, and how many graphs were compiled.
 With the argument `watch` it calls watch(). Without, it knows nothing of being watched but for naming each run.
 """
 
@@ -12,6 +13,7 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -99,10 +101,12 @@ for pair in itertools.product((whole, whole_in_place, each_block, each_block_in_
         name = "-".join(step.__name__ for step in steps)
         os.environ["EASY_DUMP_PATH"] = name
         ed.set_step(0)
-        results[name] = train(steps, fault=True)
+        counters.clear()
+        results[name] = train(steps, fault=True), counters["stats"]["unique_graphs"]
         torch.compiler.reset()
         gc.collect()
         ed.reset_run_id()
+os.environ["EASY_DUMP_PATH"] = "end"
 if rank == 0:
     print(json.dumps(results))
 dist.barrier()
