@@ -71,7 +71,10 @@ class Job(Protocol):
     def model_returned(self, model: Module, output: Any) -> None: ...
 
     def before_update(self, optimizer: Any, skipped: bool = False) -> None:
-        """Tell of a step that does not go through `optimizer.step()`. The gradients must be ready."""
+        """Tell of a step that does not go through `optimizer.step()`. The gradients must be ready.
+
+        `optimizer` is anything with `param_groups`. If it is no torch optimizer, `Adapter.optimizers` must name it.
+        """
 
     def after_update(self, optimizer: Any) -> None: ...
 
@@ -142,6 +145,10 @@ class Adapter:
         return None
 
     # Steps
+
+    def optimizers(self, module: Module) -> Iterable[Any]:
+        """Yield what updates this module's weights, if the framework holds that and the user does not."""
+        return ()
 
     def current_pass(self) -> Pass | None:
         return None

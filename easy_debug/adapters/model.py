@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
@@ -101,6 +101,12 @@ class ModelTree:
         adapters = registry.active("layouts")
         modules = self._modules_and_enclosing()
         return {id(tensor): layout for module in modules for a in adapters for tensor, layout in a.layouts(module)}
+
+    def optimizers(self) -> list[Any]:
+        adapters = registry.active("optimizers")
+        return [
+            found for module in self._modules_and_enclosing() for a in adapters for found in a.optimizers(module)
+        ]
 
     def parameter_ids(self) -> set[int]:
         """Return the ids of all tensors that an optimizer of this model may hold."""

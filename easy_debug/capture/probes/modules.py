@@ -31,7 +31,7 @@ from easy_debug.capture.runtime.attachments import Attachments
 from easy_debug.capture.runtime.clock import Clock
 from easy_debug.capture.runtime.guard import guarded
 from easy_debug.capture.runtime.hooks import Hook
-from easy_debug.capture.runtime.updates import held_parameters, updates
+from easy_debug.capture.runtime.updates import held_parameters, plain_optimizer, updates
 from easy_debug.schema.events import Note
 from easy_debug.schema.layouts import Axis, Layout, Replicated
 from easy_debug.schema.levels import Level
@@ -91,6 +91,7 @@ class ModelWatcher(Watcher):
         self._sites = ModuleSites(self.prefix, self._on_model, self._on_input, self._on_output)
         self._sites.update(tree)
         self.clock = Clock(self._on_gradients)
+        self.clock.optimizers.update(map(plain_optimizer, tree.optimizers()))
         self._attachments = Attachments()
         self._attachments.listen(frameworks.model_called, "the model's input", self.on_model_called)
         self._attachments.listen(frameworks.model_returned, "the model's output", self._on_model_returned)
