@@ -70,3 +70,24 @@ def test_the_examples_show_what_they_say():
         "^(CLOSE|DIFFERENT  output of 1)", python(PROJECT / "examples/comparison_workflow.py").stdout, re.MULTILINE
     )
     assert verdicts == ["CLOSE", "DIFFERENT  output of 1"]
+
+
+def test_quoted_code_is_what_its_file_holds():
+    page = (PROJECT / "docs/architecture.md").read_text()
+    quotes = re.findall(r"`([\w/]+\.py)`:\n\n```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    assert len(quotes) == page.count("```py\n") == 3
+    assert [path for path, code in quotes if code not in (PROJECT / path).read_text()] == []
+
+
+def test_the_architecture_names_every_package_and_only_files_that_exist():
+    page = (PROJECT / "docs/architecture.md").read_text()
+    root = PROJECT / "easy_debug"
+    packages = [
+        init.parent.name
+        for folder in (root, root / "capture", root / "analysis")
+        for init in folder.glob("*/__init__.py")
+    ]
+    assert [name for name in packages if f"`{name}`" not in page] == []
+    files = [path.as_posix() for folder in (root, PROJECT / "tests") for path in folder.rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", page)
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
