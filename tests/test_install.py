@@ -46,7 +46,7 @@ def test_help_and_ls_import_no_torch():
     assert "numpy" not in python("-X", "importtime", "-m", "easy_debug", "--help").stderr
 
 
-@pytest.mark.parametrize("command", ["run", "check", "compare", "view", "ls", "merge"])
+@pytest.mark.parametrize("command", ["run", "check", "compare", "explain", "view", "ls", "merge"])
 def test_each_commands_help_has_an_example(command, capsys):
     from easy_debug.cli.main import main
 

@@ -91,10 +91,9 @@ class ModelTree:
             for a in adapters
             for claim in a.groups(module).items()
         ]
-        groups = dict(reversed(claims))
-        data = set(groups.get(Axis.DATA, ()))
+        data = set(next((ranks for axis, ranks in claims if axis is Axis.DATA), ()))
         # Groups of different axes share only this rank. One that shares more is the data axis, seen by another.
-        return {axis: ranks for axis, ranks in groups.items() if axis is Axis.DATA or len(data & set(ranks)) < 2}
+        return {axis: ranks for axis, ranks in reversed(claims) if axis is Axis.DATA or len(data & set(ranks)) < 2}
 
     def layouts(self) -> dict[int, Layout]:
         """Return the layouts that wrappers declare, by the id of the parameter or buffer."""

@@ -52,6 +52,18 @@ def test_two_parallel_layouts_are_close_to_each_other(roots, pair):
 
 
 @pytest.mark.parametrize(
+    ("name", "groups"),
+    [
+        ("fsdp2-and-tensor-parallel", {"data": "1,3", "tensor": "0-1"}),
+        ("sequence-parallel", {"tensor": "0-1"}),
+        ("pipeline", {"pipeline": "0-1"}),
+    ],
+)
+def test_adapters_name_the_axes_of_a_ranks_groups(roots, name, groups):
+    assert ed.open_run(f"{roots['tensor']}/{name}-correct-float32-AdamW").newest()[1].facts.groups == groups
+
+
+@pytest.mark.parametrize(
     ("level", "case"),
     [("tensor", case) for case in CORRECT] + [("fingerprint", case) for case in SAMPLE],
     ids=lambda case: getattr(case, "folder", case),
