@@ -80,7 +80,7 @@ def get_run_id() -> str:
 def reset_run_id() -> None:
     """End this run. Later records start a new one, unless EASY_DUMP_RUN_ID names it."""
     if lifetime := _modules.get("easy_debug.capture.recording.lifetime"):
-        lifetime.close()
+        lifetime.end_run()
     _job.reset_run_id()
 
 

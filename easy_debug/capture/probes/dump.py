@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from easy_debug import config
 from easy_debug.base.selection import Selection, pack_numbers, selects
-from easy_debug.capture.recording import environment, lifetime
+from easy_debug.capture.recording import environment, gaps, lifetime
 from easy_debug.capture.recording.failures import failed
 from easy_debug.capture.recording.recorder import Draft
 from easy_debug.capture.recording.session import wants
@@ -82,6 +82,8 @@ def dump(
         return session.recorder.dump(record, value, label="_".join([caller.function.strip("<>"), *words]))
     except Exception as error:
         record.gap, record.leaves = failed(settings, repr(name[:80]), error), []
-        if session is not None:
+        if session is None:
+            gaps.owe("some dumps", record.gap, (step, step))
+        else:
             session.recorder.put(Draft(record))
         return None

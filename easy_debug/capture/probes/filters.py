@@ -13,7 +13,7 @@ from easy_debug import config
 from easy_debug.adapters.registry import class_name
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.selection import Selection, optional_pattern, parse_pattern, selects
-from easy_debug.capture.recording import failures, lifetime
+from easy_debug.capture.recording import failures, gaps, lifetime
 from easy_debug.capture.recording.recorder import Value
 from easy_debug.capture.recording.session import Session, wants
 from easy_debug.ranks.job import job
@@ -83,7 +83,7 @@ class Filters:
         try:
             return lifetime.current(settings, me)
         except OSError as error:
-            failures.failed(settings, f"step {step}", error)
+            gaps.owe("some steps", failures.failed(settings, f"step {step}", error), (step, step))
             return None
 
     def wants(self, names: tuple[str, ...], leaf: str, kind: Any, dtype: Any = None) -> bool:

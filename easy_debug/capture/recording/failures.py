@@ -6,8 +6,10 @@ import os
 from collections.abc import Hashable
 
 from easy_debug.base.errors import describe, warn
-from easy_debug.base.interruptions import pass_on_interruption
+from easy_debug.base.interruptions import is_interruption
+from easy_debug.capture.recording import gaps
 from easy_debug.config import Settings
+from easy_debug.ranks.job import job
 from easy_debug.store.runs.budget import BudgetSpentError, NoRoomError
 
 STORAGE = "storage"
@@ -17,7 +19,9 @@ _warned: set[Hashable] = set()
 
 def failed(settings: Settings, what: str, error: Exception) -> str:
     """Raise if strict, else warn once a cause. Return the cause, for the gap in the run."""
-    pass_on_interruption(error)
+    if is_interruption(error):
+        gaps.owe(what, "the job's signal handler raised meanwhile", (job.step, job.step))
+        raise error
     # A budget that runs out is the user's own wish, and no failure.
     if settings.strict and not isinstance(error, BudgetSpentError):
         raise error

@@ -16,7 +16,7 @@ from easy_debug.base.errors import describe
 from easy_debug.base.interruptions import tolerate
 from easy_debug.base.listeners import Listeners
 from easy_debug.base.selection import selects
-from easy_debug.capture.recording import environment, failures
+from easy_debug.capture.recording import environment, failures, gaps
 from easy_debug.capture.recording.session import Session
 from easy_debug.ranks.identity import Identity
 from easy_debug.ranks.job import job
@@ -59,35 +59,39 @@ def current(settings: config.Settings, me: Identity) -> Session:
     with _lock:
         run_id, old = job.run_id(me, settings), _session
         is_same = old is not None and old.settings is settings and old.me == me and old.run_id == run_id
-        continues = old is not None and (is_same or old.continues(settings, me, run_id))
-        if old is not None and continues and not old.writer.has_vanished():
-            return old
-        close()
-        _session = Session(settings, me, run_id)
-        config.keep_dotenv()
-        hook_exit()
-        if old is not None and continues:
-            _note_vanished(old, _session)
+        if old is not None and not (is_same or old.continues(settings, me, run_id)):
+            close()
+        elif old is not None and old.writer.has_vanished():
+            _leave_vanished(old)
+        if _session is None:
+            _session = Session(settings, me, run_id)
+            config.keep_dotenv()
+            hook_exit()
+        if gaps.are_owed():
+            gaps.pay(_session.say_once)
         return _session
 
 
-def _note_vanished(old: Session, new: Session) -> None:
-    folder, last = old.writer.folder, old.writer.step
+def _leave_vanished(old: Session) -> None:
+    """Each half of the run is told that it lacks the other."""
+    folder, last, cause = old.writer.folder, old.writer.step, "the folder was deleted or moved"
     failures.warn_once(
         ("vanished", folder), f"{folder} was deleted or moved. Recording goes on in a new folder there."
     )
+    with tolerate(OSError):
+        old.say_once(Unrecorded("the rest of the job", cause))
+    close()
     if last is not None:
-        new.say_once(
-            Unrecorded(f"values up to step {last}", "the folder was deleted or moved", (min(last, 0), last))
-        )
+        gaps.owe(f"values up to step {last}", cause, (min(last, 0), last))
 
 
 def mark_unrecorded(what: str, cause: str, step: int | None = None) -> None:
     """Say in the run that it lacks something, which rules out a pass. Without a step, that holds for all of them."""
     settings, me = config.settings(), job.who()
     if config.enabled() and selects(settings.ranks, me.rank):
+        gaps.owe(what, cause, None if step is None else (step, step))
         with tolerate(OSError):
-            current(settings, me).say_once(Unrecorded(what, cause, None if step is None else (step, step)))
+            current(settings, me)
 
 
 def close() -> None:
@@ -95,8 +99,15 @@ def close() -> None:
     with _lock:
         session, _session = _session, None
         if session is not None:
+            with tolerate(OSError):
+                gaps.pay(session.say_once)
             session.close()
             _earlier_mirrors.extend(session.mirrors)
+
+
+def end_run() -> None:
+    close()
+    gaps.forget()
 
 
 def hook_exit() -> None:
@@ -144,6 +155,7 @@ def finish(error: BaseException | None = None) -> None:
     if session is not None:
         had_ended = session.writer.ended
         with contextlib.suppress(Exception):
+            gaps.pay(session.say_once)
             session.finish(None if had_ended else error)
             session.writer.end(_end(error))
         if had_ended:
