@@ -102,6 +102,8 @@ _ON, _OFF = os.environ.encodevalue("1"), os.environ.encodevalue("0")
 
 # Where `.env` is looked for, once recording has begun under one. Until then it is the working directory.
 _home: str | None = None
+# What `easy-debug run` has set. It still holds if the job clears its environment.
+_kept: dict[str, str] = {}
 _dotenv_cache: tuple[str, float, Any, dict[str, str]] = ("", 0.0, None, {})
 _settings_cache: tuple[Any, Settings] = (None, Settings())
 
@@ -174,11 +176,15 @@ def enabled() -> bool:
         return False
     if raw == _ON:
         return True
-    text = _dotenv().get(_ENABLE) if raw is None else os.environ[_ENABLE]
+    text = (_kept or _dotenv()).get(_ENABLE) if raw is None else os.environ[_ENABLE]
     is_on = text is not None and _parsed(_ENABLE, text, parse_switch)
     if is_on:
         keep_dotenv()
     return is_on
+
+
+def keep_environment() -> None:
+    _kept.update({name: os.environ[name] for name in (_ENABLE, *_NAMES) if name in os.environ})
 
 
 def keep_dotenv() -> None:
@@ -204,7 +210,7 @@ def settings() -> Settings:
     if key != _settings_cache[0]:
         fields = {}
         for (field, parse), name in zip(_PARSERS.items(), _NAMES):
-            text = os.environ.get(name, from_file.get(name, ""))
+            text = os.environ.get(name, _kept.get(name, from_file.get(name, "")))
             if text.strip():
                 fields[field] = _parsed(name, text, parse)
         _settings_cache = (key, Settings(**fields))

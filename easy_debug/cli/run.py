@@ -33,6 +33,7 @@ def _set_environment(arguments: argparse.Namespace) -> None:
             )
     # The script may change its working directory.
     os.environ["EASY_DUMP_ROOT"] = os.path.abspath(config.settings().root)
+    config.keep_environment()
 
 
 def prepare(arguments: argparse.Namespace) -> Callable[[], int]:
