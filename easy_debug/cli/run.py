@@ -10,6 +10,7 @@ import importlib.util
 import os
 import shlex
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -66,6 +67,9 @@ def _launch(words: list[str], is_module: bool) -> int:
         as_main.run(words, is_module)
     except Exception as error:
         uncaught = error
+    except KeyboardInterrupt as interrupt:
+        as_main.hide_our_frames(interrupt)
+        raise
     else:
         return 0
     finally:
@@ -86,7 +90,8 @@ def _say_what_next(earlier_runs: set[str]) -> None:
     session = _lifetime() and _lifetime().existing()
     folder = session.run_folder if session else next(iter(_runs() - earlier_runs), None)
     lines = []
-    if not start.has_found_model() and (session or not folder):
+    may_still_train = sum(not thread.daemon for thread in threading.enumerate()) > 1
+    if not (start.has_found_model() or may_still_train) and (session or not folder):
         lines.append("no model was called, so none was recorded")
     if folder:
         with contextlib.suppress(FileNotFoundError):  # The script may have left the working directory deleted.

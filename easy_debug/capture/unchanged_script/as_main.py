@@ -58,12 +58,27 @@ def run(words: list[str], is_module: bool) -> None:
     exec(code or compile(source, path, "exec", dont_inherit=True), vars(main))
 
 
-def report_uncaught(error: Exception) -> int:
-    """Show the script's exception as Python would, without our frames. Return Python's exit status for it."""
-    traceback: TracebackType | None = error.__traceback__
+def _scripts_frames(traceback: TracebackType | None) -> TracebackType | None:
     while traceback is not None and traceback.tb_frame.f_globals.get("__name__", "").startswith("easy_debug."):
         traceback = traceback.tb_next
+    return traceback
+
+
+def report_uncaught(error: Exception) -> int:
+    """Show the script's exception as Python would, without our frames. Return Python's exit status for it."""
+    traceback = _scripts_frames(error.__traceback__)
     error = error.with_traceback(traceback)
     sys.last_type, sys.last_value, sys.last_traceback = type(error), error, traceback
     sys.excepthook(type(error), error, traceback)
     return 1
+
+
+def hide_our_frames(interrupt: KeyboardInterrupt) -> None:
+    """It must reach the interpreter, which then ends by the signal. So only its display is changed."""
+    traceback, hook = _scripts_frames(interrupt.__traceback__), sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+        sys.excepthook = hook
+        hook(kind, error.with_traceback(traceback), traceback)
+
+    sys.excepthook = show
