@@ -64,11 +64,12 @@ class Updates:
         return _clocks_of(optimizer, outer)
 
     def _gradients_are_ready(self, clocks: list[Clock], optimizer: Any, skipped: bool) -> None:
-        if skipped and (session := lifetime.existing()):
-            session.recorder.event(SkippedStep(job.step))
         # Emptied, since a closure may be called many times.
         while clocks:
             guarded("the gradients", clocks.pop(0).before_update, optimizer, skipped)
+        # Not earlier: under torch.compile, these gradients may be the first that the run hears of.
+        if skipped and (session := lifetime.existing()):
+            session.recorder.event(SkippedStep(job.step))
 
     def before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Torch's hook. With a closure there are no gradients yet, so it returns one that tells us when there are."""
