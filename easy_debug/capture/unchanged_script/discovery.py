@@ -58,6 +58,10 @@ def _outermost(modules: list[Module]) -> Iterator[Module]:
     return (module for module in modules if id(module) not in inner)
 
 
+def _class_names(model: Module) -> set[str]:
+    return {type(part).__name__ for part in model.modules()}
+
+
 class _FoundWatcher(ModelWatcher):
     def outlived(self) -> None:
         """Parts that outlive their model are found again, as models of their own."""
@@ -68,16 +72,14 @@ class Discovery:
         self._roles, self._on_nonfinite = roles, on_nonfinite
         self._seen: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._watched_classes: set[str] = set()
+        self.has_found_model = False
+        # Of the watched modules that Dynamo may have traced.
+        self._compiled_classes: set[str] = set()
         self.attachments = Attachments()
         self.attachments.keep(hooks.before_any_module("a model", self._on_call))
         self.attachments.listen(frameworks.model_called, "a model", self._on_model_called)
         self.attachments.listen(updates.stepping, "an optimizer", self._on_step)
         self.attachments.listen(lifetime.ending, "the end of the run", self._mark_compiled_models)
-
-    @property
-    def has_found_model(self) -> bool:
-        return bool(self._watched_classes)
 
     def _on_call(self, module: Module, args: Any) -> None:
         if watcher := self._watch_if_new(module):
@@ -103,7 +105,8 @@ class Discovery:
     def _watch_unless_watched(self, model: Module) -> ModelWatcher | None:
         parts = {id(part): part for part in model.modules()}
         self._seen.update(parts)
-        self._watched_classes.update(type(part).__name__ for part in parts.values())
+        self.has_found_model = True
+        self._note_compiled_parts(model)
         core = ModelTree(model).nodes[0].core
         if any(part is core for _, other in open_watchers() for part in other.modules()):
             return None
@@ -113,6 +116,12 @@ class Discovery:
         for optimizer in _instances(torch.optim.Optimizer):
             self._bind(optimizer)
         return watcher
+
+    def _note_compiled_parts(self, model: Module) -> None:
+        adapters = registry.active("hides_inside")
+        for part in model.modules():
+            if any(adapter.hides_inside(part) for adapter in adapters):
+                self._compiled_classes.update(_class_names(part))
 
     def _forget(self, parts: list[int]) -> None:
         for part in parts:
@@ -134,8 +143,10 @@ class Discovery:
             return
         self._optimizers.add(optimizer)
         unclaimed = self._bind(optimizer)
-        if unclaimed and traced_classes:
-            # A model that only compiled functions call runs no hook, but its optimizer leads to it.
+        matrices = [held for held in held_parameters(optimizer) if id(held) in unclaimed and held.dim() > 1]
+        if matrices or (unclaimed and traced_classes):
+            # A model that is only used through its own methods or compiled functions runs no hook,
+            # but its optimizer leads to it.
             holders = [
                 m
                 for m in _instances(Module)
@@ -143,6 +154,7 @@ class Discovery:
             ]
             for model in _outermost(holders):
                 self._watch(model)
+                self._compiled_classes.update(_class_names(model))
             self._bind(optimizer)
         found = [watcher for watcher, _ in open_watchers() if isinstance(watcher, _FoundWatcher)]
         # One that steps copies of the weights, as mixed-precision wrappers do, still counts the steps.
@@ -151,7 +163,9 @@ class Discovery:
 
     def _mark_compiled_models(self) -> None:
         """Say which models ran only inside compiled functions, with no optimizer to lead to them."""
-        unwatched = traced_classes - self._watched_classes
+        for _, model in open_watchers():
+            self._note_compiled_parts(model)
+        unwatched = traced_classes - self._compiled_classes
         if not unwatched:
             return
         watched = {id(part) for _, model in open_watchers() for part in model.modules()}
