@@ -25,6 +25,8 @@ def summary(outcome: Outcome, findings: Findings) -> str:
         return outcome.unjudged[0] if outcome.unjudged else "nothing was compared"
     if outcome.ignored:
         return "no finding but those that --ignore silenced"
+    if outcome.filtered:
+        return "no finding but those that the filters left out"
     if outcome.verdict is Verdict.IDENTICAL:
         return "no fault found" if outcome.inspected else "no difference"
     error, place = outcome.largest_error

@@ -114,7 +114,9 @@ class _Examination:
         collectives, outcome = self.check.collectives, self.outcome
         for message in collectives.damage:
             outcome.cannot_judge(message)
-        outcome.compared += sum(len(meeting.calls) > 1 for meeting in collectives.meetings)
+        outcome.compared += sum(
+            len(meeting.calls) > 1 for meeting in filter(self.check.admits_meeting, collectives.meetings)
+        )
         if any(finding.kind is Kind.COLLECTIVE for finding in outcome.findings):
             outcome.charts.last_calls = _last_calls(collectives.logs)
 

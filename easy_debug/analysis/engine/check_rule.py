@@ -11,12 +11,12 @@ from easy_debug.analysis.findings.finding import Cause, Finding
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.findings.position import Moment, Position
 from easy_debug.analysis.findings.ranking import Ranking
-from easy_debug.analysis.matching.collectives import Collectives
+from easy_debug.analysis.matching.collectives import Collectives, Meeting
 from easy_debug.analysis.matching.ranks import MatchedRanks
 from easy_debug.analysis.matching.witnesses import Spot, Witnesses
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.timeline.order import ByRank, StepOrder, by_site
-from easy_debug.base.selection import Selection, selects
+from easy_debug.base.selection import Selection, selects, unpack_numbers
 from easy_debug.schema.collectives import Call
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Record, Site
@@ -49,8 +49,13 @@ class Check:
         """Whether the filters let a finding through. Those that come from the log have not met them before."""
         options, name = self.options, finding.site.name
         is_named = options.wants(name, finding.leaf) or (not finding.leaf and name in self._admitted)
-        is_on_rank = any(selects(options.ranks, rank) for rank in finding.ranks)
+        is_on_rank = any(selects(options.ranks, rank) for rank in (*finding.ranks, *finding.members))
         return is_named and is_on_rank and selects(options.steps, finding.position.step)
+
+    def admits_meeting(self, meeting: Meeting) -> bool:
+        (call, _), options = next(iter(meeting.variants.values())), self.options
+        is_on_rank = options.ranks is None or not self.ranks.isdisjoint(meeting.members)
+        return is_on_rank and selects(options.steps, call.step) and options.wants(call.op)
 
     @functools.cached_property
     def collectives(self) -> Collectives:
@@ -132,5 +137,6 @@ class CheckRule(Rule):
         """Return a finding on a logged collective."""
         finding = self._finding(Position.at(call.step, moment=moment), Site(Role.COLLECTIVE, call.op), "", ranks)
         finding.cause, finding.source = cause, source or call.source
+        finding.members = unpack_numbers(call.members)
         finding.source_text = self.check.collectives.source_text(finding.source)
         return finding

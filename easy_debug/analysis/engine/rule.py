@@ -51,7 +51,9 @@ class Rule:
             self.outcome.warn(message)
 
     def cannot_judge(self, message: str) -> None:
-        if not self.options.ignores(self.code):
+        if self.options.ignores(self.code):
+            self.outcome.ignored[self.code] += 1
+        else:
             self.outcome.cannot_judge(message)
 
     def finish(self) -> None:

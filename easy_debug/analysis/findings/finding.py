@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -56,6 +57,8 @@ class Finding:
     # Files have no steps and no ranks.
     step: int | None = None
     ranks: list[int] = field(default_factory=list)
+    # Of a collective: all who take part, at fault or not.
+    members: Sequence[int] = ()
     source: str | None = None
     source_text: str | None = None
     type_name: str = ""

@@ -60,4 +60,4 @@ class Outcome:
             return Verdict.DIFFERENT
         if self.unjudged or not self.compared:
             return Verdict.INCONCLUSIVE
-        return Verdict.CLOSE if self.inexact or self.ignored else Verdict.IDENTICAL
+        return Verdict.CLOSE if self.inexact or self.ignored or self.filtered else Verdict.IDENTICAL

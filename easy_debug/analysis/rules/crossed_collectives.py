@@ -57,7 +57,11 @@ class CrossedCollectives(CheckRule):
                 finding.evidence.append(CallsAt({rank: (first, line) for rank, line in lines.items()}))
                 if self.report(finding):
                     return
-            elif frozenset(lines.values()) not in warned and len(warned) < _MOST_WARNINGS:
+            elif (
+                frozenset(lines.values()) not in warned
+                and len(warned) < _MOST_WARNINGS
+                and self.check.admits_meeting(meeting)
+            ):
                 warned.add(frozenset(lines.values()))
                 where = "; ".join(lines_by_rank(lines)[:3])
                 self.warn(

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from easy_debug.analysis.engine.check_rule import CheckRule
-from easy_debug.base.selection import selects
 from easy_debug.schema.roles import Role
 
 # A straggler keeps the others waiting this long, this often, in this share of the late calls and of the run's time.
@@ -23,8 +22,8 @@ class Straggler(CheckRule):
         for meeting in collectives.meetings:
             if len(meeting.waits) < 2 or meeting.channel.route:
                 continue
-            call, delay = meeting.calls[meeting.quickest], meeting.waits[1] - meeting.waits[0]
-            if delay >= _SECONDS and selects(self.options.steps, call.step) and self.options.wants(call.op):
+            delay = meeting.waits[1] - meeting.waits[0]
+            if delay >= _SECONDS and self.check.admits_meeting(meeting):
                 delays.setdefault(meeting.quickest, []).append(delay)
         late_calls = sum(map(len, delays.values()))
         for rank, caused in delays.items():
