@@ -37,9 +37,14 @@ def _by_pattern(given: Any, flag: str, parse: Callable[[Any], Any]) -> ByPattern
 
 def _ignores(given: Any) -> Ignores:
     """Take texts of the form CODE or CODE=PATTERN, or a mapping of codes to patterns or None."""
+    if given is None:
+        return ()
     if isinstance(given, Mapping):
         return tuple((code, optional_pattern(pattern)) for code, pattern in given.items())
-    parts = [text.partition("=") for text in ([given] if isinstance(given, str) else given or ())]
+    texts = list(given) if isinstance(given, (list, tuple, set, frozenset)) else [given]
+    if not all(isinstance(text, str) for text in texts):
+        raise EasyDebugError(f"ignore={given!r} is not understood; give CODE, CODE=PATTERN, a list or a dict")
+    parts = [text.partition("=") for text in texts]
     for code, equals, pattern in parts:
         if equals and not pattern:
             raise EasyDebugError(f"--ignore {code}= has no pattern; leave out the '=' to silence all of the rule")

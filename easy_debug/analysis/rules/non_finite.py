@@ -1,10 +1,12 @@
 from __future__ import annotations
 
+from msgspec import structs
+
 from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
 from easy_debug.analysis.findings.evidence import CameFrom, CaughtLater, Nonfinite, Origin
 from easy_debug.analysis.findings.finding import Finding, Kind
 from easy_debug.analysis.timeline.nan_origin import Birth, LeafName, module_origin, op_origin
-from easy_debug.analysis.timeline.order import order_of
+from easy_debug.analysis.timeline.order import ByRank, order_of
 from easy_debug.analysis.timeline.topology import topology
 from easy_debug.base.selection import name_numbers, name_ranks
 from easy_debug.schema.events import LossScale, SkippedStep
@@ -50,7 +52,7 @@ class NonFinite(CheckRule):
                         self._harmful.setdefault(index.rank, (StoredRecord(record, index), leaf))
 
     def visit(self, step: Step) -> None:
-        finding = self._trace(step) if self._harmful and not self._is_done else None
+        finding = self._first_not_silenced(step) if self._harmful and not self._is_done else None
         if finding is None:
             self._habitual |= self._nonfinite
             if step.number not in self._skipped:
@@ -75,9 +77,22 @@ class NonFinite(CheckRule):
                 f"{what} begins{where} at step {finding.step}, in {finding.place}; the loss scaler skipped that step"
             )
 
-    def _trace(self, step: Step) -> Finding | None:
-        """Names that the filters leave out are followed too, or what they fed would be blamed for it."""
-        by_rank, is_skipped = step.read(set(self._harmful)), step.number in self._skipped
+    def _first_not_silenced(self, step: Step) -> Finding | None:
+        # Names that the filters leave out are followed too, or what they fed would be blamed for it.
+        by_rank = step.read(set(self._harmful))
+        finding, ignores = self._trace(step, by_rank), self.options.ignores
+        if finding is None or ignores(self.code) or not ignores(self.code, finding.site.name, finding.leaf):
+            return finding
+        # A value that holds NaNs by design must not hide those that come after it.
+        self.report(finding)
+        for records in by_rank.values():
+            for site, (record, index) in records.items():
+                leaves = [leaf for leaf in record.leaves if not ignores(self.code, record.name, leaf.path)]
+                records[site] = StoredRecord(structs.replace(record, leaves=leaves), index)
+        return self._trace(step, by_rank)
+
+    def _trace(self, step: Step, by_rank: ByRank) -> Finding | None:
+        is_skipped = step.number in self._skipped
         births = {rank: op_origin(records, is_skipped) for rank, records in by_rank.items()}
         if not any(births.values()):
             births = {
