@@ -55,19 +55,33 @@ class Traits:
     gradient: bool = False
     # The user chose and named it, so nothing says what fed it.
     freeform: bool = False
+    # It lies in the flow of the forward pass, and so may inherit a NaN from an earlier value.
+    flows: bool = False
+    # A NaN here is a fault. In other roles it is one only if it reaches such a value.
+    must_be_finite: bool = False
 
 
 TRAITS = {
-    Role.PARAM: Traits("param ", StepPart.START, model_state=True, replicated=True, reduced=True),
+    Role.PARAM: Traits(
+        "param ", StepPart.START, model_state=True, replicated=True, reduced=True, must_be_finite=True
+    ),
     Role.BUFFER: Traits("buffer ", StepPart.START, model_state=True, replicated=True, reduced=True),
     Role.RNG: Traits("rng ", StepPart.START),
-    Role.INPUT: Traits("input of ", StepPart.FORWARD),
-    Role.OUTPUT: Traits("output of ", StepPart.FORWARD),
+    Role.INPUT: Traits("input of ", StepPart.FORWARD, flows=True),
+    Role.OUTPUT: Traits("output of ", StepPart.FORWARD, flows=True, must_be_finite=True),
     Role.RECOMPUTE: Traits("recompute of ", StepPart.BACKWARD),
-    Role.GRAD_OUTPUT: Traits("grad_output of ", StepPart.BACKWARD, gradient=True),
-    Role.GRAD: Traits("grad of ", StepPart.UPDATE, model_state=True, replicated=True, reduced=True, gradient=True),
+    Role.GRAD_OUTPUT: Traits("grad_output of ", StepPart.BACKWARD, gradient=True, must_be_finite=True),
+    Role.GRAD: Traits(
+        "grad of ",
+        StepPart.UPDATE,
+        model_state=True,
+        replicated=True,
+        reduced=True,
+        gradient=True,
+        must_be_finite=True,
+    ),
     Role.OPTIMIZER: Traits("optimizer ", StepPart.UPDATE, replicated=True, reduced=True),
-    Role.DUMP: Traits("", StepPart.ANY, replicated=True, freeform=True),
+    Role.DUMP: Traits("", StepPart.ANY, replicated=True, freeform=True, flows=True, must_be_finite=True),
     Role.OP: Traits("op ", StepPart.ANY),
     Role.COLLECTIVE: Traits("collective ", StepPart.ANY),
     Role.FILE: Traits("", StepPart.ANY, freeform=True),

@@ -208,6 +208,7 @@ class Origin(Evidence):
     previous: Site | None = None
     backward_node: str | None = None
     module: str | None = None
+    saw_sources: bool = True
 
 
 @dataclass

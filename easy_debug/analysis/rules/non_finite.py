@@ -121,7 +121,10 @@ class NonFinite(CheckRule):
             return finding
         finding = self.finding_in(step, birth.stored, birth.leaf, ranks)
         finding.cause = birth.cause
-        finding.evidence = [_counts(birth.leaf), Origin(birth.previous, record.backward, record.module)]
+        finding.evidence = [
+            _counts(birth.leaf),
+            Origin(birth.previous, record.backward, record.module, birth.saw_sources),
+        ]
         return finding
 
     def finish(self) -> None:

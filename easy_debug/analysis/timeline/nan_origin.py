@@ -22,8 +22,6 @@ _CAUSES = {
     Role.GRAD_OUTPUT: Cause.BACKWARD,
     Role.GRAD: Cause.GRADIENT,
 }
-# Values in the flow of the forward pass, which may have inherited it from another.
-_FLOWING = (Role.INPUT, Role.OUTPUT, Role.DUMP)
 
 
 class Birth(NamedTuple):
@@ -33,6 +31,8 @@ class Birth(NamedTuple):
     cause: Cause | None
     # The last record before it that shows where the job was.
     previous: Site | None = None
+    # False where what fed it was not recorded, so that it may have come in from there.
+    saw_sources: bool = True
 
 
 def _suspects(stored: StoredRecord) -> list[Leaf]:
@@ -81,14 +81,14 @@ def op_origin(records: Records, is_skipped: bool) -> Birth | None:
 
 def _can_be_blamed(role: Role, is_skipped: bool) -> bool:
     """In a step that a loss scaler skips, gradients overflow by design, and a dump may be one."""
-    return role in (Role.OUTPUT, Role.PARAM) or (not is_skipped and (role.traits.gradient or role is Role.DUMP))
+    return role.traits.must_be_finite and not (is_skipped and (role.traits.gradient or role.traits.freeform))
 
 
 def _feeders(sites: list[Site], at: int) -> Iterator[int]:
     """Yield the earlier records that may have fed one, the likeliest origin first."""
     site = sites[at]
     if site.role is not Role.OUTPUT:
-        yield from (n for n in range(at) if sites[n].role in _FLOWING and sites[n].micro == site.micro)
+        yield from (n for n in range(at) if sites[n].role.traits.flows and sites[n].micro == site.micro)
         return
     own_input = site._replace(role=Role.INPUT)
     for number, other in enumerate(sites[:at]):
@@ -119,7 +119,7 @@ def module_origin(records: Records, is_skipped: bool, habitual: Collection[LeafN
         return None
     at, leaf = first
     # Go back through what fed it, for as long as that was not finite either.
-    while sites[at].role in _FLOWING:
+    while sites[at].role.traits.flows:
         earlier = next((number for number in _feeders(sites, at) if unusual(sites[number])), None)
         if earlier is None:
             break
@@ -128,6 +128,11 @@ def module_origin(records: Records, is_skipped: bool, habitual: Collection[LeafN
     previous = next(
         (other for other in reversed(sites[:at]) if other.role in (Role.OUTPUT, Role.GRAD_OUTPUT, Role.DUMP)), None
     )
-    return Birth(
-        site, stored, leaf, Cause.DATA if stored.record.is_model_input else _CAUSES.get(site.role), previous
-    )
+    cause = Cause.DATA if stored.record.is_model_input else _CAUSES.get(site.role)
+    return Birth(site, stored, leaf, cause, previous, _saw_sources(site, records))
+
+
+def _saw_sources(site: Site, records: Records) -> bool:
+    if site.role is Role.OUTPUT:
+        return site._replace(role=Role.INPUT) in records
+    return site.role is not Role.GRAD or any(other.role is Role.GRAD_OUTPUT for other in records)

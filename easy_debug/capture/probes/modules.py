@@ -347,7 +347,7 @@ class ModelWatcher(Watcher):
 
 def _stops_job(role: Role) -> bool:
     """Whether `on_nonfinite="raise"` applies. Under a loss scaler, gradients overflow by design."""
-    return not updates.loss_is_scaled if role.traits.gradient else role in (Role.OUTPUT, Role.PARAM)
+    return role.traits.must_be_finite and not (role.traits.gradient and updates.loss_is_scaled)
 
 
 def _differentiated_call(site: ModuleSite, record: Record) -> Record | None:

@@ -48,6 +48,8 @@ def _how(finding: Finding, previous: str | None) -> str:
 def _origin(evidence: facts.Origin, subject: Subject) -> list[str]:
     previous = evidence.previous
     said = [_how(subject.finding, None if previous is None else place(previous.role, previous.name))]
+    if not evidence.saw_sources:
+        said = ["what fed it was not recorded, so it may have begun there"]
     if evidence.backward_node:
         said.append(
             f"in the backward pass, in {evidence.backward_node}; the source line is that of its forward op"
