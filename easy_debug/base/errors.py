@@ -21,7 +21,7 @@ class NotFoundError(EasyDebugError, FileNotFoundError):
 
 
 class DamagedError(EasyDebugError):
-    """A file of a run that is not what its index says."""
+    """A file that is cut short, or is not what its header or its run's index says."""
 
 
 class NoValueError(EasyDebugError):

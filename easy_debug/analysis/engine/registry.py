@@ -23,6 +23,9 @@ def all_rules() -> dict[str, type[Rule]]:
     for rule in classes_in("easy_debug.analysis.rules", Rule):
         assert rule.code not in rules, f"two rules have the code {rule.code}"
         rules[rule.code] = rule
+    for rule in rules.values():
+        unknown = {*rule.follows_from, *rule.finishes_after} - rules.keys()
+        assert not unknown, f"{rule.code} refers to rules that do not exist: {unknown}"
     return rules
 
 

@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from typing import Any
 
-from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.errors import DamagedError
 from easy_debug.store.formats.buffers import Cursor, pieces, scratch
 
 # Deflate cannot pack tighter than this.
@@ -21,14 +21,14 @@ class Archive:
         try:
             self._zip = zipfile.ZipFile(Cursor(buffer, start, stop))  # type: ignore[call-overload]
         except zipfile.BadZipFile:
-            raise EasyDebugError("it is truncated: the zip directory at its end is missing") from None
+            raise DamagedError("it is truncated: the zip directory at its end is missing") from None
         self.members = {info.filename: info for info in self._zip.infolist() if not info.is_dir()}
         packed = [info for info in self.members.values() if info.compress_type != zipfile.ZIP_STORED]
         self._expanded_size = sum(info.file_size for info in packed)
         if sum(info.compress_size for info in self.members.values()) > len(buffer) or (
             self._expanded_size > _MAX_RATIO * len(buffer) + 4096
         ):
-            raise EasyDebugError("its zip directory claims more data than the file holds")
+            raise DamagedError("its zip directory claims more data than the file holds")
         self._expanded: Any = None
         self._used = 0
         self._located: dict[str, tuple[Any, int, int]] = {}
@@ -36,7 +36,7 @@ class Archive:
     def locate(self, name: str) -> tuple[Any, int, int]:
         """Return a buffer and a member's start and stop in it, after checking the member's CRC."""
         if name not in self.members:
-            raise EasyDebugError(f"its member {name} is missing")
+            raise DamagedError(f"its member {name} is missing")
         if name not in self._located:
             info = self.members[name]
             self._located[name] = (
@@ -56,7 +56,7 @@ class Archive:
             crc = zlib.crc32(piece.data, crc)
         # Torch leaves the CRC at 0 when told not to compute it.
         if info.CRC not in (0, crc):
-            raise EasyDebugError(f"it is damaged: {info.filename} fails its CRC check")
+            raise DamagedError(f"it is damaged: {info.filename} fails its CRC check")
         return self._buffer, start, stop
 
     def _expand(self, info: zipfile.ZipInfo) -> tuple[Any, int, int]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.errors import DamagedError, EasyDebugError
 from easy_debug.base.text import byte_size
 from easy_debug.tensors.dense import Dense
 
@@ -57,7 +57,7 @@ def array_in(
         raise EasyDebugError("its header holds an impossible shape or offset")
     size = math.prod(shape) * raw.itemsize
     if offset + size > len(buffer):
-        raise EasyDebugError(
+        raise DamagedError(
             f"it is truncated: the header claims {size:,} bytes of data and {max(len(buffer) - offset, 0):,} follow"
         )
     if raw.hasobject or not size and math.prod(filter(None, shape)) > 1 << 40 or not raw.itemsize and all(shape):

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.errors import DamagedError, EasyDebugError
 from easy_debug.store.formats.archive import Archive
 from easy_debug.store.formats.buffers import Cursor, array_in, open_buffer, scratch
 from easy_debug.store.formats.pickled_torch import TorchBuilders
@@ -36,7 +36,7 @@ def _beside(index: str, name: str) -> str:
         raise EasyDebugError(f"it names {name}, which lies outside its folder")
     path = os.path.join(os.path.dirname(index), name)
     if not os.path.isfile(path):
-        raise EasyDebugError(f"its shard {name} is missing")
+        raise DamagedError(f"its shard {name} is missing")
     return path
 
 

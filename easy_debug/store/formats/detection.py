@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from easy_debug.base.errors import EasyDebugError, NotFoundError, describe, not_found
+from easy_debug.base.errors import DamagedError, EasyDebugError, NotFoundError, describe, not_found
 from easy_debug.base.text import decode_text, wide_encoding
 from easy_debug.store.formats import checkpoints, numpy_files, safetensors, text_files, torch_files
 from easy_debug.store.formats.archive import Archive
@@ -54,7 +54,7 @@ def _blaming(path: str) -> Iterator[None]:
     except RecursionError:
         raise EasyDebugError(f"{path}: it is nested more than {MAX_DEPTH} levels deep") from None
     except EasyDebugError as error:
-        remedy = ". Copy or save it again." if re.search("truncated|damaged|claims|missing", str(error)) else ""
+        remedy = ". Copy or save it again." if isinstance(error, DamagedError) else ""
         raise EasyDebugError(str(error) if str(error).startswith(path) else f"{path}: {error}{remedy}") from None
     except OSError as error:
         raise EasyDebugError(f"{path}: cannot be read: {error.strerror or error}") from None
@@ -109,7 +109,7 @@ def parse(buffer: Any, path: str) -> Contents:
 def _parse_text(buffer: Any, head: bytes, path: str, suffix: str) -> Contents:
     wide = wide_encoding(head)
     like_json = head.decode(wide or "utf-8-sig", "ignore").lstrip().startswith(("{", "["))
-    unknown = EasyDebugError("it is truncated, or not a torch, NumPy, safetensors, pickle, JSON or text file")
+    unknown = DamagedError("it is truncated, or not a torch, NumPy, safetensors, pickle, JSON or text file")
     if (b"\0" in head and not wide) or (suffix in _BINARY and not like_json):
         raise unknown
     text = decode_text(bytes(buffer))

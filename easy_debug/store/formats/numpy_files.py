@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.errors import DamagedError, EasyDebugError
 from easy_debug.store.formats.archive import Archive
 from easy_debug.store.formats.buffers import Cursor, array_in
 from easy_debug.store.formats.pickled_torch import TorchBuilders
@@ -25,10 +25,10 @@ def read_npy(buffer: Any, start: int = 0, stop: int | None = None) -> Any:
         raise EasyDebugError(f"it is in version {version[0]} of the .npy format, and only 1 to 3 are known")
     size = int.from_bytes(cursor.read(2 if version == b"\x01" else 4), "little")
     if size > _MAX_HEADER:
-        raise EasyDebugError(f"its header claims {size:,} bytes, past the limit of 1 MiB")
+        raise DamagedError(f"its header claims {size:,} bytes, past the limit of 1 MiB")
     text = cursor.read(size)
     if not size or len(text) < size:
-        raise EasyDebugError("it is truncated inside its header")
+        raise DamagedError("it is truncated inside its header")
     # Python 2 wrote its long integers as 3L.
     source = re.sub(r"(?<=\d)L(?=\s*[,)])", "", text.decode("utf-8" if version == b"\x03" else "latin1"))
     header = ast.literal_eval(source.strip())
@@ -40,7 +40,7 @@ def read_npy(buffer: Any, start: int = 0, stop: int | None = None) -> Any:
     )
     cursor.position += dense.raw.nbytes
     if cursor.position > cursor.stop:
-        raise EasyDebugError("it is truncated: an array's header claims more data than its member holds")
+        raise DamagedError("it is truncated: an array's header claims more data than its member holds")
     return dense
 
 

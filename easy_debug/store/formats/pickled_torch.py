@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.errors import DamagedError, EasyDebugError
 from easy_debug.base.text import tensor_type
 from easy_debug.schema.layouts import MeshShard, Placement
 from easy_debug.store.formats.buffers import array_in
@@ -52,7 +52,7 @@ def _strided(storage: Dense, offset: int, shape: Any, strides: Any, dtype: str |
     if 0 in shape:
         view = np.empty(shape, flat.dtype)
     elif offset + sum((size - 1) * stride for size, stride in zip(shape, strides)) >= flat.size:
-        raise EasyDebugError(f"a tensor of shape {list(shape)} claims more data than its storage holds")
+        raise DamagedError(f"a tensor of shape {list(shape)} claims more data than its storage holds")
     else:
         steps = [stride * flat.itemsize if size > 1 else 0 for size, stride in zip(shape, strides)]
         view = np.lib.stride_tricks.as_strided(flat[offset:], shape, steps, writeable=False)

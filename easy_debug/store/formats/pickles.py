@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
-from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.errors import DamagedError, EasyDebugError
 from easy_debug.store.formats import pickled_numpy
 from easy_debug.store.formats.buffers import Cursor
 from easy_debug.tensors.dense import Dense
@@ -220,7 +220,7 @@ class _Strict:
         cursor = self.cursor
         start = cursor.position
         if start + size > cursor.stop:
-            raise EasyDebugError("it is truncated: its pickle ends early")
+            raise DamagedError("it is truncated: its pickle ends early")
         cursor.position = start + size
         return bytes(cursor.buffer[start : start + size])
 

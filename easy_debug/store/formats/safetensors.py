@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.errors import DamagedError, EasyDebugError
 from easy_debug.store.formats.buffers import MAX_HEADER, array_in
 from easy_debug.tensors import dtypes
 from easy_debug.tensors.dense import Dense
@@ -26,9 +26,9 @@ def is_safetensors(head: bytes) -> bool:
 def read_safetensors(buffer: Any) -> dict[str, Dense]:
     size = int.from_bytes(buffer[:8], "little")
     if size > MAX_HEADER:
-        raise EasyDebugError(f"its header claims {size:,} bytes, past the limit of 100 MB")
+        raise DamagedError(f"its header claims {size:,} bytes, past the limit of 100 MB")
     if 8 + size > len(buffer):
-        raise EasyDebugError("it is truncated inside its header")
+        raise DamagedError("it is truncated inside its header")
     header = json.loads(buffer[8 : 8 + size])
     header.pop("__metadata__", None)
     tensors = {}

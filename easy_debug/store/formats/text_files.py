@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.errors import DamagedError, EasyDebugError
 
 _WORDS = {"True": True, "False": False, "None": None}
 # No leading zeros: "007" is a name.
@@ -33,7 +33,7 @@ def read_json(text: str, lines: bool = False) -> Any:
             values.append(value)
     except json.JSONDecodeError as error:
         cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-        raise EasyDebugError(
+        raise (DamagedError if cut else EasyDebugError)(
             f"it is {'truncated' if cut else 'not valid'} JSON: {error.msg} at line {error.lineno}, column {error.colno}"
         ) from None
     if not values:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.errors import DamagedError
 from easy_debug.store.formats.archive import Archive
 from easy_debug.store.formats.buffers import Cursor
 from easy_debug.store.formats.pickled_torch import TorchBuilders, storage_dtype, storage_in
@@ -83,7 +83,7 @@ def _read_legacy(cursor: Cursor, builders: TorchBuilders) -> Any:
     for name in read_pickle(cursor):
         header = cursor.read(8)
         if len(header) < 8:
-            raise EasyDebugError("it is truncated: a storage is missing")
+            raise DamagedError("it is truncated: a storage is missing")
         (size,) = struct.unpack(f"{order}Q", header)
         places[name] = (cursor.position, size)
         cursor.position += size * dtypes.RAW[kinds[name]].itemsize
