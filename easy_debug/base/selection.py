@@ -30,7 +30,8 @@ class Selection:
                 raise EasyDebugError(f"{text!r} is not a list of ranges; write it like 0,4-7 or 100- or */50")
             first, dash, last, every = match.groups()
             start = int(first or 0)
-            stop = int(last) + 1 if last else _OPEN if dash or every or first is None else start + 1
+            is_open = not last and (dash or every or first is None)
+            stop = _OPEN if is_open else int(last or start) + 1
             if stop <= start:
                 raise EasyDebugError(f"the range {part.strip()!r} runs backwards; put the smaller number first")
             ranges.append(range(start, stop, int(every or 1)))

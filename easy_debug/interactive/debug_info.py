@@ -114,7 +114,8 @@ def _compiled(thing: Any) -> Iterator[str]:
     if isinstance(module, torch.nn.Module):
         # Dynamo enters torch's own modules through a wrapper, and any module behind a graph break by itself.
         functions = [type(part).forward for part in module.modules()]
-        functions += [external_utils.wrap_inline(module)] * type(module).__module__.startswith("torch.")
+        if type(module).__module__.startswith("torch."):
+            functions.append(external_utils.wrap_inline(module))
     else:
         functions = [inspect.unwrap(getattr(thing, "_torchdynamo_orig_callable", thing))]
     modules = (found for found in gc.get_objects() if issubclass(type(found), torch.fx.GraphModule))

@@ -25,10 +25,9 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _precise(tensor: torch.Tensor) -> torch.Tensor:
-    wide = (
-        torch.complex128 if tensor.is_complex() else torch.float64 if tensor.is_floating_point() else tensor.dtype
-    )
-    return tensor.cpu().to(wide)
+    if tensor.is_complex():
+        return tensor.cpu().to(torch.complex128)
+    return tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu()
 
 
 class _InFloat64(TorchFunctionMode):

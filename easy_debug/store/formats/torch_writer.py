@@ -22,6 +22,8 @@ _NO_HOOKS = b"\x89ccollections\nOrderedDict\n)R"
 _VERSION_AND_DATE = struct.pack("<HHHHH", 45, 0, 0, 0, 33)
 _ALIGNMENT = 64
 _ZIP64_FROM = 0xFFFFFFFF
+# The opcodes of pickle around a container's items.
+_BRACKETS = {dict: (b"}(", b"u"), list: (b"](", b"e"), tuple: (b"(", b"t")}
 
 
 def _integer(value: int) -> bytes:
@@ -71,11 +73,12 @@ def _emit(tree: Any, keys: dict[int, int], out: list[bytes]) -> None:
     kind = type(tree)
     if kind is Dense:
         out.append(_tensor(tree.dtype, tree.shape, tree.raw.nbytes, keys[id(tree)]))
-    elif kind in (dict, list, tuple):
-        out.append(b"}(" if kind is dict else b"](" if kind is list else b"(")
+    elif kind in _BRACKETS:
+        opening, closing = _BRACKETS[kind]
+        out.append(opening)
         for child in (part for pair in tree.items() for part in pair) if kind is dict else tree:
             _emit(child, keys, out)
-        out.append(b"u" if kind is dict else b"e" if kind is list else b"t")
+        out.append(closing)
     elif kind is str:
         out.append(_text(tree))
     elif kind is int:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from easy_debug.base.errors import EasyDebugError, not_found
 from easy_debug.base.text import some
-from easy_debug.schema.file_names import INDEX_NAME
+from easy_debug.schema.file_names import INDEX_NAME, RANK_FOLDER
 from easy_debug.store.formats.checkpoints import checkpoint_entry
 from easy_debug.store.runs.index import parse_header
 from easy_debug.store.sources import Folder, Source, is_archive, is_remote, open_source
@@ -48,10 +48,10 @@ def index_names(names: Iterable[str]) -> list[str]:
 def local_index_names(folder: str) -> list[str]:
     names = []
     for name in os.listdir(folder):
-        if name.startswith("index-"):
+        if RANK_FOLDER.fullmatch(name) and os.path.isdir(f"{folder}/{name}"):
+            names += [f"{name}/{inner}" for inner in os.listdir(f"{folder}/{name}")]
+        else:
             names.append(name)
-        elif name.startswith("rank_") and os.path.isdir(f"{folder}/{name}"):
-            names += [f"{name}/{inner}" for inner in os.listdir(f"{folder}/{name}") if inner.startswith("index-")]
     return index_names(names)
 
 
