@@ -15,8 +15,7 @@ from msgspec import structs
 from easy_debug.adapters import registry
 from easy_debug.adapters.model import ModelTree
 from easy_debug.base.errors import warn
-from easy_debug.base.text import count
-from easy_debug.capture.probes import hidden_by_compile
+from easy_debug.capture.probes import hidden_by_compile, watched_models
 from easy_debug.capture.probes import optimizer as optimizers
 from easy_debug.capture.probes.filters import Filters, tensors_in
 from easy_debug.capture.probes.model_state import ModelState, Named
@@ -31,30 +30,13 @@ from easy_debug.capture.runtime.attachments import Attachments
 from easy_debug.capture.runtime.clock import Clock
 from easy_debug.capture.runtime.guard import guarded
 from easy_debug.capture.runtime.hooks import Hook
-from easy_debug.capture.runtime.updates import held_parameters, plain_optimizer, updates
-from easy_debug.schema.events import Note
+from easy_debug.capture.runtime.updates import plain_optimizer, updates
 from easy_debug.schema.layouts import Axis, Layout, Replicated
 from easy_debug.schema.levels import Level
 from easy_debug.schema.record import WITH_GRADIENTS, WITHOUT_GRADIENTS, Record
 from easy_debug.schema.roles import PASS_ROLES, Role, place
 
 _MOST_WITHOUT_GRAPH = 4096
-# In the order in which they were made.
-_open: dict[ModelWatcher, None] = {}
-
-
-def open_watchers() -> list[tuple[ModelWatcher, torch.nn.Module]]:
-    return [(watcher, model) for watcher in list(_open) if (model := watcher.model()) is not None]
-
-
-def _free_prefix(tree: ModelTree) -> str:
-    """Return "", unless another watched model has parameters of the same names."""
-    names, watched = tree.parameter_names(), open_watchers()
-    unprefixed = [model for watcher, model in watched if not watcher.prefix and model is not tree.model]
-    if not any(names & ModelTree(model).parameter_names() for model in unprefixed):
-        return ""
-    taken = {watcher.prefix for watcher, _ in watched}
-    return next(prefix for number in range(2, len(taken) + 3) if (prefix := f"model{number}") not in taken)
 
 
 class ModelWatcher(Watcher):
@@ -71,7 +53,7 @@ class ModelWatcher(Watcher):
         super().__init__()
         tree = ModelTree(model)
         self.model = weakref.ref(model)
-        self.prefix = _free_prefix(tree) if prefix is None else prefix
+        self.prefix = watched_models.free_prefix(tree) if prefix is None else prefix
         self._class_name = registry.class_name(type(tree.nodes[0].core))
         self._filters, self._roles, self._layouts = filters, roles, layouts
         self._state = ModelState(self.prefix, filters.ranks.text if filters.ranks else None)
@@ -98,11 +80,11 @@ class ModelWatcher(Watcher):
         self._attachments.listen(lifetime.ending, "the end of the run", self._mark_what_compiling_hid)
         self._finalizer = weakref.finalize(model, self._leave_process)
         self._finalizer.atexit = False
-        _open[self] = None
+        watched_models.add(self)
 
     def _leave_process(self) -> None:
         """The garbage collector may call this at any point, so it writes nothing."""
-        _open.pop(self, None)
+        watched_models.discard(self)
         self.clock.close()
         self._attachments.close()
 
@@ -323,26 +305,11 @@ class ModelWatcher(Watcher):
             )
 
     def _record_strays(self, template: Record, optimizer: Any) -> None:
-        """Record the few parameters that the optimizer has and no watched model does, such as a temperature."""
-        watched = open_watchers()
-        if self is not next(watcher for watcher, _ in watched if optimizer in watcher.clock.optimizers):
+        if self._session is None or self is not optimizers.first_watcher(optimizer):
             return
-        known = {number for _, model in watched for number in ModelTree(model).parameter_ids()}
-        strays = [parameter for parameter in held_parameters(optimizer) if id(parameter) not in known]
-        if self._session is not None and any(parameter.dim() > 1 for parameter in strays):
-            text = f"the optimizer has {count(len(strays), 'parameter')} outside the watched models, not recorded"
-            self._session.say_once(Note(text))
-            return
-        gradients = [
-            None if stray.grad is None else optimizers.unscaled(stray.grad, optimizer) for stray in strays
-        ]
-        for role, tensors in ((Role.PARAM, strays), (Role.GRAD, gradients)):
-            for number, tensor in enumerate(tensors):
-                if role in self._roles and tensor is not None:
-                    self._put(
-                        structs.replace(template, role=role),
-                        Named(f"optimizer.outside.{number}", [Value("", tensor)]),
-                    )
+        for role, named in optimizers.outside_models(optimizer, self._session):
+            if role in self._roles:
+                self._put(structs.replace(template, role=role), named)
 
 
 def _stops_job(role: Role) -> bool:

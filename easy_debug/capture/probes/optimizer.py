@@ -9,8 +9,14 @@ import torch
 
 from easy_debug.adapters.interface import Held
 from easy_debug.adapters.model import ModelTree
+from easy_debug.base.text import count
+from easy_debug.capture.probes.model_state import Named
+from easy_debug.capture.probes.watched_models import WatchedModel, open_watchers
 from easy_debug.capture.recording.recorder import Value
+from easy_debug.capture.recording.session import Session
 from easy_debug.capture.runtime.updates import held_parameters
+from easy_debug.schema.events import Note
+from easy_debug.schema.roles import Role
 from easy_debug.tensors.torch_tensors import is_ordinary
 from easy_debug.tensors.trees import walk
 
@@ -43,3 +49,23 @@ def settings(optimizer: Any) -> Iterator[Value]:
         # Flags such as `fused` choose a kernel, and may differ between correct runs.
         elif isinstance(value, (int, float)) and not isinstance(value, bool):
             yield Value(name, float(value))
+
+
+def first_watcher(optimizer: Any) -> WatchedModel:
+    return next(watcher for watcher, _ in open_watchers() if optimizer in watcher.clock.optimizers)
+
+
+def outside_models(optimizer: Any, session: Session) -> Iterator[tuple[Role, Named]]:
+    """Yield the few parameters that no watched model has, such as a temperature, and then their gradients."""
+    known = {number for _, model in open_watchers() for number in ModelTree(model).parameter_ids()}
+    strays = [parameter for parameter in held_parameters(optimizer) if id(parameter) not in known]
+    if any(parameter.dim() > 1 for parameter in strays):
+        text = f"the optimizer has {count(len(strays), 'parameter')} outside the watched models, not recorded"
+        session.say_once(Note(text))
+        return
+    named = {f"optimizer.outside.{number}": stray for number, stray in enumerate(strays)}
+    for name, stray in named.items():
+        yield Role.PARAM, Named(name, [Value("", stray)])
+    for name, stray in named.items():
+        if stray.grad is not None:
+            yield Role.GRAD, Named(name, [Value("", unscaled(stray.grad, optimizer))])

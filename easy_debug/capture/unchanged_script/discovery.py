@@ -15,7 +15,8 @@ from easy_debug.adapters.frameworks.compile import traced_classes
 from easy_debug.adapters.model import ModelTree
 from easy_debug.capture.probes import hidden_by_compile
 from easy_debug.capture.probes.filters import Filters
-from easy_debug.capture.probes.modules import ModelWatcher, open_watchers
+from easy_debug.capture.probes.modules import ModelWatcher
+from easy_debug.capture.probes.watched_models import open_watchers
 from easy_debug.capture.recording import lifetime
 from easy_debug.capture.runtime import frameworks, hooks
 from easy_debug.capture.runtime.attachments import Attachments
