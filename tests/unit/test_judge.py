@@ -8,7 +8,7 @@ from easy_debug.analysis.findings.evidence import Test as Held
 from easy_debug.analysis.judging.judge import Judge
 from easy_debug.analysis.judging.ruling import Measurement
 from easy_debug.analysis.matching.pair import Pair
-from easy_debug.analysis.measuring.tasks import Task, run_task
+from easy_debug.analysis.measuring.measure_pair import Task, run_task
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding import assembly
 from easy_debug.schema.record import Site

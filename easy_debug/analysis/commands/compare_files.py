@@ -11,7 +11,7 @@ from easy_debug.analysis.findings.evidence import Which
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.matching.pair import Pair, errors_of
 from easy_debug.analysis.matching.trees import pair_trees
-from easy_debug.analysis.measuring.tasks import run_task
+from easy_debug.analysis.measuring.measure_pair import run_task
 from easy_debug.analysis.options import Options
 from easy_debug.base.progress import progress
 from easy_debug.base.text import some

@@ -11,8 +11,8 @@ from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.matching.compared_run import ComparedRun
 from easy_debug.analysis.matching.pair import Pair, errors_of
 from easy_debug.analysis.matching.runs import Aligner
-from easy_debug.analysis.matching.side import Side
-from easy_debug.analysis.measuring.tasks import run_task, settled_by_index
+from easy_debug.analysis.matching.step_of_one_run import Side
+from easy_debug.analysis.measuring.measure_pair import run_task, settled_by_index
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding.recipes import How, Recipe
 from easy_debug.analysis.timeline import completeness

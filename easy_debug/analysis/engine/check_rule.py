@@ -13,7 +13,7 @@ from easy_debug.analysis.findings.position import Moment, Position
 from easy_debug.analysis.findings.ranking import Ranking
 from easy_debug.analysis.matching.collectives import Collectives, Meeting
 from easy_debug.analysis.matching.ranks import MatchedRanks
-from easy_debug.analysis.matching.witnesses import Spot, Witnesses
+from easy_debug.analysis.matching.reread_records import Spot, Witnesses
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.timeline.order import ByRank, StepOrder, by_site
 from easy_debug.base.selection import Selection, selects, unpack_numbers

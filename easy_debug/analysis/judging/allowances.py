@@ -8,7 +8,7 @@ import numpy as np
 
 from easy_debug.analysis.findings.evidence import Test
 from easy_debug.analysis.judging.ruling import JUMP, PEAK, Measurement, Ruling
-from easy_debug.analysis.measuring.tasks import Task, run_task
+from easy_debug.analysis.measuring.measure_pair import Task, run_task
 from easy_debug.tensors.dense import BLOCK, blocks, norm
 
 # A tipped element's gradient is switched off on one side, or passes a leaky slope: it changes by most of itself.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from easy_debug.analysis.matching.side import Side
+from easy_debug.analysis.matching.step_of_one_run import Side
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.timeline import completeness
 from easy_debug.analysis.timeline.file_integrity import FileIntegrity

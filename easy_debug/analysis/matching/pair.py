@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from easy_debug.analysis.findings.evidence import TypesDiffer, Which
-from easy_debug.analysis.measuring.tasks import Result, Task
+from easy_debug.analysis.measuring.measure_pair import Result, Task
 from easy_debug.analysis.resharding.recipes import Recipe
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role, place

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from easy_debug.analysis.matching.reread_records import Spot, Witnesses
 from easy_debug.analysis.matching.undeclared_state import UndeclaredState
-from easy_debug.analysis.matching.witnesses import Spot, Witnesses
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.timeline.order import Name, match_calls, names_of
 from easy_debug.base.selection import Selection, selects

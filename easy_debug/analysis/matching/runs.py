@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 
 from easy_debug.analysis.findings.evidence import TypesDiffer, Which
-from easy_debug.analysis.matching.fitter import BothLeaves, Fitter
+from easy_debug.analysis.matching.layout_choice import BothLeaves, Fitter
 from easy_debug.analysis.matching.pair import Pair
-from easy_debug.analysis.matching.side import (
+from easy_debug.analysis.matching.step_of_one_run import (
     Gathered,
     PlacedLeaf,
     Side,
@@ -18,7 +18,7 @@ from easy_debug.analysis.matching.side import (
     renumber_skips,
     tied_names,
 )
-from easy_debug.analysis.measuring.tasks import Task
+from easy_debug.analysis.measuring.measure_pair import Task
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding import assembly
 from easy_debug.analysis.timeline.order import merge_orders, order_of

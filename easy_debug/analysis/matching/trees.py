@@ -7,7 +7,7 @@ from typing import Any
 from easy_debug.analysis.findings.evidence import TypesDiffer, Which
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.matching.pair import Pair
-from easy_debug.analysis.measuring.tasks import Task
+from easy_debug.analysis.measuring.measure_pair import Task
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding import assembly
 from easy_debug.analysis.timeline.order import merge_orders

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Mapping
 
-from easy_debug.analysis.matching.witnesses import Spot, Witnesses
+from easy_debug.analysis.matching.reread_records import Spot, Witnesses
 from easy_debug.schema.leaf import Signature
 from easy_debug.schema.roles import Role
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
 from easy_debug.analysis.findings.finding import Kind
 from easy_debug.analysis.findings.position import Position, Tier
-from easy_debug.analysis.matching.witnesses import Spot
+from easy_debug.analysis.matching.reread_records import Spot
 from easy_debug.analysis.timeline import completeness
 from easy_debug.base.selection import name_ranks
 from easy_debug.base.text import some

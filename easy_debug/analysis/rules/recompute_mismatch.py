@@ -6,8 +6,8 @@ from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
 from easy_debug.analysis.findings.evidence import EarlierType, Evidence
 from easy_debug.analysis.findings.finding import Cause, Kind
 from easy_debug.analysis.judging.ruling import JUMP
-from easy_debug.analysis.measuring import inspection
-from easy_debug.analysis.measuring.tasks import Task, run_task
+from easy_debug.analysis.measuring import difference_evidence
+from easy_debug.analysis.measuring.measure_pair import Task, run_task
 from easy_debug.analysis.resharding import assembly
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Record
@@ -71,7 +71,9 @@ class RecomputeMismatch(CheckRule):
         if difference is None:
             mismatch = _Mismatch(stored, leaf, EarlierType(firsts[0].leaf.type_name), None, set())
         else:
-            mismatch = _Mismatch(stored, leaf, inspection.measured(difference, again), difference.error, set())
+            mismatch = _Mismatch(
+                stored, leaf, difference_evidence.measured(difference, again), difference.error, set()
+            )
         self._mismatches.setdefault((name, leaf.path), mismatch).ranks.add(stored.rank)
 
     def visit(self, step: Step) -> None:

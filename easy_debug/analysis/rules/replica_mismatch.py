@@ -7,8 +7,8 @@ from easy_debug.analysis.findings.evidence import DigestsDiffer, FirstApart, Job
 from easy_debug.analysis.findings.finding import Cause, Finding, Kind
 from easy_debug.analysis.findings.position import Tier
 from easy_debug.analysis.matching.ranks import PeerGroup, Relation
-from easy_debug.analysis.matching.witnesses import Spot
-from easy_debug.analysis.measuring import inspection
+from easy_debug.analysis.matching.reread_records import Spot
+from easy_debug.analysis.measuring import difference_evidence
 from easy_debug.schema.leaf import Signature
 from easy_debug.schema.roles import Role
 from easy_debug.tensors import dtypes
@@ -116,11 +116,13 @@ class ReplicaMismatch(CheckRule):
         if odd_type != other_type:
             finding.evidence.append(TypesDiffer(odd_type, other_type))
         if (difference := result.difference) is not None:
-            measured = inspection.measured(difference, fit[0])
+            measured = difference_evidence.measured(difference, fit[0])
             finding.rel_error, finding.estimated = difference.reported_error, difference.is_estimate
             finding.evidence.append(DigestsDiffer(measured) if difference.is_estimate else measured)
             allowed = min(dtypes.noise("float32") * difference.norm, 0.1 * difference.distance)
-            inspection.inspect(finding, fit, result, allowed, {self.check.run.world_size: JobNumber.WORLD_SIZE})
+            difference_evidence.inspect(
+                finding, fit, result, allowed, {self.check.run.world_size: JobNumber.WORLD_SIZE}
+            )
         elif result.trouble:
             finding.evidence.append(DigestsDiffer(None, result.trouble))
         if site.role in _CAUSES and finding.position == self.ranking.earliest(*self.follows_from):

@@ -6,8 +6,8 @@ from easy_debug.analysis.findings.finding import Cause, Finding, Kind
 from easy_debug.analysis.judging.ruling import Measurement
 from easy_debug.analysis.judging.tally import Judged
 from easy_debug.analysis.matching.pair import Pair
-from easy_debug.analysis.measuring import inspection
-from easy_debug.analysis.measuring.tasks import Result
+from easy_debug.analysis.measuring import difference_evidence
+from easy_debug.analysis.measuring.measure_pair import Result
 from easy_debug.analysis.resharding.assembly import Assembly
 from easy_debug.base.text import tensor_type
 from easy_debug.schema.layouts import FlatShard, MeshShard
@@ -93,14 +93,14 @@ class ValueMismatch(CompareRule):
     def _add_measurements(self, finding: Finding, pair: Pair, worst: Judged) -> None:
         (fit, difference, variants), ruling = worst
         finding.rel_error = difference.reported_error
-        finding.evidence.append(inspection.measured(difference, fit[0]))
+        finding.evidence.append(difference_evidence.measured(difference, fit[0]))
         if not difference.discrete and ruling.test is not Test.NONFINITE:
             finding.evidence.append(BeyondTolerance(difference, ruling.test, ruling.limit, self.options.bounds))
-        most = inspection.INSPECTED if pair.role.traits.freeform else _INSPECTED_CONSEQUENCES
+        most = difference_evidence.INSPECTED if pair.role.traits.freeform else _INSPECTED_CONSEQUENCES
         is_reported = not self.options.ignores(self.code, pair.site.name, pair.leaf)
         if is_reported and self.ranking.count(*self.follows_from) < most:
             allowed = min(ruling.limit * difference.norm, 0.3 * difference.distance)
-            inspection.inspect(
+            difference_evidence.inspect(
                 finding, fit, Result(difference, variants=variants), allowed, self.comparison.job_numbers
             )
         if _may_be_bfloat16(pair, worst):

@@ -10,8 +10,8 @@ from easy_debug.analysis.findings.finding import Cause, Kind
 from easy_debug.analysis.findings.position import Moment
 from easy_debug.analysis.judging.ruling import JUMP
 from easy_debug.analysis.matching.collective_results import Expectation, Operands, expectations
-from easy_debug.analysis.measuring import inspection
-from easy_debug.analysis.measuring.tasks import Task, run_task
+from easy_debug.analysis.measuring import difference_evidence
+from easy_debug.analysis.measuring.measure_pair import Task, run_task
 from easy_debug.analysis.resharding import assembly
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.schema.record import Record
@@ -91,7 +91,9 @@ class WrongCollectiveResult(CheckRule):
             finding.leaf, finding.position = "", finding.position._replace(moment=Moment.BEFORE_RECORDS)
             finding.cause, finding.rel_error = Cause.WRONG_RESULT, difference.error
             reduction = stored.record.reduce if expected.terms else None
-            finding.evidence.append(WrongResult(reduction, inspection.measured(difference, expected.output)))
+            finding.evidence.append(
+                WrongResult(reduction, difference_evidence.measured(difference, expected.output))
+            )
             if stored.record.strided:
                 finding.evidence.append(NotContiguous())
             self.report(finding)

@@ -19,7 +19,7 @@ from easy_debug.adapters import registry
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.selection import pack_numbers, selects
 from easy_debug.capture.probes.c10d_ops import C10dOp, available_ops
-from easy_debug.capture.probes.watchdog import Watchdog
+from easy_debug.capture.probes.collective_watchdog import Watchdog
 from easy_debug.capture.probes.watcher import Watcher
 from easy_debug.capture.recording import environment, failures, lifetime
 from easy_debug.capture.recording.recorder import Value

@@ -25,7 +25,7 @@ from easy_debug.capture.probes.watcher import Watcher, raise_if_harmful
 from easy_debug.capture.recording import environment, lifetime
 from easy_debug.capture.recording.recorder import Value
 from easy_debug.capture.recording.session import Session
-from easy_debug.capture.runtime import autograd, frameworks
+from easy_debug.capture.runtime import autograd, shared_patches
 from easy_debug.capture.runtime.attachments import Attachments
 from easy_debug.capture.runtime.clock import Clock
 from easy_debug.capture.runtime.guard import guarded
@@ -75,8 +75,8 @@ class ModelWatcher(Watcher):
         self.clock = Clock(self._on_gradients)
         self.clock.optimizers.update(map(plain_optimizer, tree.optimizers()))
         self._attachments = Attachments()
-        self._attachments.listen(frameworks.model_called, "the model's input", self.on_model_called)
-        self._attachments.listen(frameworks.model_returned, "the model's output", self._on_model_returned)
+        self._attachments.listen(shared_patches.model_called, "the model's input", self.on_model_called)
+        self._attachments.listen(shared_patches.model_returned, "the model's output", self._on_model_returned)
         self._attachments.listen(lifetime.ending, "the end of the run", self._mark_what_compiling_hid)
         self._finalizer = weakref.finalize(model, self._leave_process)
         self._finalizer.atexit = False

@@ -15,15 +15,15 @@ from easy_debug.adapters.frameworks.compile import keep_uncompiled
 from easy_debug.base.listeners import Listeners
 from easy_debug.capture.recording import lifetime
 from easy_debug.capture.runtime import hooks, patches
-from easy_debug.capture.runtime.frameworks import frameworks
 from easy_debug.capture.runtime.guard import guarded
+from easy_debug.capture.runtime.shared_patches import shared_patches
 
 
 class Attachments:
     def __init__(self) -> None:
-        self._undo: list[Callable[[], object]] = [functools.partial(frameworks.release, self)]
+        self._undo: list[Callable[[], object]] = [functools.partial(shared_patches.release, self)]
         lifetime.hook_exit()
-        frameworks.acquire(self)
+        shared_patches.acquire(self)
 
     def close(self) -> None:
         while self._undo:

@@ -18,7 +18,7 @@ from easy_debug.capture.probes.filters import Filters
 from easy_debug.capture.probes.modules import ModelWatcher
 from easy_debug.capture.probes.watched_models import open_watchers
 from easy_debug.capture.recording import lifetime
-from easy_debug.capture.runtime import frameworks, hooks
+from easy_debug.capture.runtime import hooks, shared_patches
 from easy_debug.capture.runtime.attachments import Attachments
 from easy_debug.capture.runtime.guard import absorb
 from easy_debug.capture.runtime.updates import callers, held_parameters, updates
@@ -78,7 +78,7 @@ class Discovery:
         self._compiled_classes: set[str] = set()
         self.attachments = Attachments()
         self.attachments.keep(hooks.before_any_module("a model", self._on_call))
-        self.attachments.listen(frameworks.model_called, "a model", self._on_model_called)
+        self.attachments.listen(shared_patches.model_called, "a model", self._on_model_called)
         self.attachments.listen(updates.stepping, "an optimizer", self._on_step)
         self.attachments.listen(lifetime.ending, "the end of the run", self._mark_compiled_models)
 

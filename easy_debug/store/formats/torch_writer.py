@@ -23,7 +23,7 @@ _VERSION_AND_DATE = struct.pack("<HHHHH", 45, 0, 0, 0, 33)
 _ALIGNMENT = 64
 _ZIP64_FROM = 0xFFFFFFFF
 # The opcodes of pickle around a container's items.
-_BRACKETS = {dict: (b"}(", b"u"), list: (b"](", b"e"), tuple: (b"(", b"t")}
+_BRACKETS: dict[type, tuple[bytes, bytes]] = {dict: (b"}(", b"u"), list: (b"](", b"e"), tuple: (b"(", b"t")}
 
 
 def _integer(value: int) -> bytes:

@@ -27,7 +27,7 @@ def _without_hooks(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         return original(*args, **kwargs)
 
 
-class Frameworks:
+class SharedPatches:
     """In place for as long as anything is watched. This is the `Job` that adapters get."""
 
     def __init__(self) -> None:
@@ -102,4 +102,4 @@ class Frameworks:
         updates.note_loss_scale(scale)
 
 
-frameworks = Frameworks()
+shared_patches = SharedPatches()

@@ -10,8 +10,8 @@ import numpy as np
 
 from easy_debug.analysis.findings.evidence import JobNumber, Measured, Scaled
 from easy_debug.analysis.findings.finding import Finding
-from easy_debug.analysis.measuring.survey import Survey
-from easy_debug.analysis.measuring.tasks import Result
+from easy_debug.analysis.measuring.difference_shape import Survey
+from easy_debug.analysis.measuring.measure_pair import Result
 from easy_debug.analysis.resharding.assembly import Assembly, Fit, Tile, Whole
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.schema.layouts import FlatShard, MeshShard

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from easy_debug.analysis.measuring.tasks import Result, Task, run_task
+from easy_debug.analysis.measuring.measure_pair import Result, Task, run_task
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding import assembly
 from easy_debug.analysis.resharding.assembly import Fit

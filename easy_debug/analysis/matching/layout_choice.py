@@ -10,8 +10,8 @@ import numpy as np
 
 from easy_debug.analysis.findings.evidence import TypesDiffer, Which
 from easy_debug.analysis.matching.pair import Pair
-from easy_debug.analysis.matching.side import PlacedLeaf, Side, Sides
-from easy_debug.analysis.measuring.tasks import Task, run_task
+from easy_debug.analysis.matching.step_of_one_run import PlacedLeaf, Side, Sides
+from easy_debug.analysis.measuring.measure_pair import Task, run_task
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding import assembly
 from easy_debug.analysis.resharding.assembly import Assembly, Fit
