@@ -138,8 +138,40 @@ UNDER_RUN = """
 
 @pytest.mark.parametrize(("what", "unrecorded"), [("module", None), ("function", None), ("teacher", "Teacher")])
 def test_run_finds_a_compiled_model_or_says_that_it_could_not(what, unrecorded):
+    if unrecorded:
+        needs_torch("2.8")
     python("-m", "easy_debug", "run", script(UNDER_RUN), what)
     report = ed.check("logs")
     assert [record.step for record in ed.open_run("logs").records("linear.weight", phase="grad")] == [0, 1]
     assert report.ok == (unrecorded is None), report
     assert unrecorded is None or f"the model {unrecorded} could not be recorded" in report.warnings[0]
+
+
+def test_run_marks_a_compiled_twin_of_a_model_that_runs_eagerly():
+    needs_torch("2.8")
+    job = """
+        import copy, torch
+
+        student, x = torch.nn.Linear(2, 2), torch.ones(1, 2)
+        teacher = copy.deepcopy(student)
+        (student(x) * torch.compile(lambda x: teacher(x), backend="eager")(x)).sum().backward()
+    """
+    python("-m", "easy_debug", "run", script(job))
+    report = ed.check("logs")
+    assert report.exit_status == 2 and "the model Linear could not be recorded" in report.warnings[0]
+
+
+def test_a_scaler_that_skips_the_first_step_of_a_compiled_function_raises_no_alarm():
+    torch.compiler.reset()
+    model, scaler = Net(), torch.amp.GradScaler("cpu")
+    optimizer, loss = (
+        torch.optim.SGD(model.parameters(), 0.1),
+        torch.compile(lambda x: model(x).sum(), backend="eager"),
+    )
+    with recording("run") as run, ed.watch(model, optimizer):
+        for factor in (1e38, 1.0):
+            scaler.scale(loss(numbers(1, 8)) * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    assert ed.check(run).ok and "the loss scaler skipped step 0" in str(ed.check(run))

@@ -111,7 +111,10 @@ class Handlers:
 @pytest.fixture
 def alarm():
     earlier = signal.getsignal(signal.SIGALRM)
+    # Python drops an exception that is raised in one of the collector's callbacks, and Hypothesis has one.
+    gc.disable()
     yield
+    gc.enable()
     signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, earlier)
 
@@ -129,7 +132,8 @@ def test_what_a_signal_handler_raises_in_our_code_reaches_the_job(alarm, monkeyp
             patch.setattr(*where, lambda *_: signal.raise_signal(signal.SIGALRM))
             action(numbers(1, 8, seed=1))
         action(numbers(1, 8))
-    assert ed.check(run).ok
+    report = ed.check(run)
+    assert report.exit_status == 2 and all("signal handler raised" in text for text in report.warnings)
 
 
 def test_time_outs_at_any_moment_all_arrive_and_leave_the_job_and_the_run_sound(alarm):
@@ -147,7 +151,10 @@ def test_time_outs_at_any_moment_all_arrive_and_leave_the_job_and_the_run_sound(
             except TimeoutError:
                 arrived += 1
         assert model(numbers(1, 8)).requires_grad
-    assert arrived == 200 and ed.check(run).ok
+    report = ed.check(run)
+    assert (
+        arrived == 200 and not report.findings and all("signal handler raised" in text for text in report.warnings)
+    )
 
 
 def test_a_dropped_model_takes_its_watcher_and_our_hooks_with_it(on):
@@ -240,6 +247,7 @@ def test_a_folder_that_vanishes_gets_a_warning_and_a_new_one_that_says_what_it_l
     report = ed.check(run)
     assert ed.open_run(run).steps == [1] and report.exit_status == 2 and "deleted or moved" in report.warnings[0]
     assert ed.check(run, steps="1-").ok
+    assert remove is shutil.rmtree or "the rest of the job" in ed.check("moved").warnings[0]
 
 
 def test_lines_of_two_files_with_one_name_keep_their_own_text():
@@ -352,3 +360,57 @@ def test_spawned_children_can_return_the_scripts_own_classes():
                 print(type(pool.map(make, [0])[0]) is Own)
     """
     assert python("-m", "easy_debug", "run", script(job)).stdout == "True\n"
+
+
+def test_ctrl_c_shows_and_ends_the_same_under_run_as_under_python():
+    plain, watched = both_ways(script("import signal\nsignal.raise_signal(signal.SIGINT)"))
+    assert watched == plain and plain[0] == -signal.SIGINT
+
+
+def test_run_goes_on_recording_when_the_job_clears_its_environment():
+    job = """
+        import os, torch
+
+        model = torch.nn.Linear(2, 2)
+        model(torch.ones(2))
+        os.environ.clear()
+        model(torch.ones(2) * torch.nan)
+    """
+    python("-m", "easy_debug", "run", "--path", "mine", script(job))
+    assert ed.check("logs/mine").first.step == 1
+
+
+@pytest.mark.parametrize(("value", "finding"), [("1.0", None), ("nan", "non-finite")])
+def test_run_finds_a_trained_model_that_is_only_used_through_its_own_method(value, finding):
+    job = """
+        import sys, torch
+
+        class Head(torch.nn.Linear):
+            def loss(self, x):
+                return (x @ self.weight).sum() * float(sys.argv[1])
+
+        body, head = torch.nn.Sequential(torch.nn.Linear(2, 2)), Head(2, 2, bias=False)
+        optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], 0.1)
+        for _ in range(2):
+            head.loss(body(torch.ones(2)).detach()).backward()
+            optimizer.step()
+    """
+    python("-m", "easy_debug", "run", script(job), value)
+    report = ed.check("logs")
+    assert names("logs", phase="grad") == ["weight"] * 2 and (report.first and report.first.code) == finding
+
+
+@pytest.mark.filterwarnings("ignore:easy_debug")
+@pytest.mark.parametrize("act", ["call", "dump"])
+def test_steps_that_were_lost_while_no_folder_could_be_made_are_marked_once_one_can(act):
+    action = mlp() if act == "call" else ed.easy_dump
+    with recording("run") as run, ed.watch(action if act == "call" else mlp()):
+        action(numbers(1, 8))
+        shutil.rmtree(run)
+        Path(run).touch()
+        ed.set_step(1)
+        action(numbers(1, 8))
+        os.remove(run)
+        ed.set_step(2)
+        action(numbers(1, 8))
+    assert [ed.check(run, steps=steps).exit_status for steps in ("0,2", "1-2", "2")] == [2, 2, 0]

@@ -46,7 +46,7 @@ class Dtensor(Adapter):
 
 def is_dtensor(value: Any) -> bool:
     """Dynamo can trace this."""
-    return hasattr(value, "placements") and hasattr(value, "to_local")
+    return hasattr(type(value), "placements") and hasattr(type(value), "to_local")
 
 
 def _placement(placement: Any) -> str:

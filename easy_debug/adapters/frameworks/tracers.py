@@ -18,7 +18,9 @@ class Tracers(Adapter):
         return isinstance(module, sys.modules["torch"].jit.ScriptModule)
 
     def current_pass(self) -> Pass | None:
-        is_tracing = sys.modules["torch"].jit.is_tracing() or _fx_is_tracing()
+        torch = sys.modules["torch"]
+        is_fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        is_tracing = is_fake or torch.jit.is_tracing() or _fx_is_tracing()
         return Pass(is_rehearsal=True) if is_tracing else None
 
     def attach(self, job: Job) -> None:

@@ -3,6 +3,7 @@ from __future__ import annotations
 from easy_debug.analysis.engine.check_rule import CheckRule
 from easy_debug.analysis.findings.evidence import RanksElsewhere
 from easy_debug.analysis.findings.finding import Cause, Kind
+from easy_debug.base.selection import pack_numbers
 from easy_debug.schema.collectives import Call
 from easy_debug.schema.roles import Role
 
@@ -23,7 +24,14 @@ class RankFailed(CheckRule):
         if not failures or len(failures) == len(logs) or self.ranking.count(*self.finishes_after):
             return
         first = failures[min(failures)]
-        stand_in = Call(op="exception", group="", members="", number=0, step=first.step or 0, source=first.source)
+        stand_in = Call(
+            op="exception",
+            group="",
+            members=pack_numbers(failures),
+            number=0,
+            step=first.step or 0,
+            source=first.source,
+        )
         finding = self.finding_on_call(stand_in, list(failures), Cause.EXCEPTION)
         finding.evidence.append(RanksElsewhere({rank: logs[rank].whereabouts() for rank in failures}))
         self.report(finding)

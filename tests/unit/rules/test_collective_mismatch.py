@@ -26,11 +26,27 @@ def test_it_explains_the_hang_that_follows_unless_it_is_silenced():
     assert [finding.code for finding in ed.check(run, ignore="collective-mismatch").findings] == ["hang"]
 
 
-@pytest.mark.parametrize("flags", [{"steps": "1"}, {"ranks": "0,2"}, {"exclude": "all_reduce"}])
+@pytest.mark.parametrize("flags", [{"steps": "1"}, {"exclude": "all_reduce"}])
 def test_filters_apply_to_the_log_and_say_what_they_left_out(flags):
     def script(process):
         process.call("barrier")
         job(lambda rank: 5 if (rank, process.step) == (1, 0) else 4)(process)
 
     report = ed.check(build("run", script, world=3, steps=2), **flags)
-    assert report.ok and "the filters left out 1 finding of collective-mismatch" in str(report)
+    assert report.verdict == "close" and "the filters left out 1 finding of collective-mismatch" in str(report)
+
+
+def test_selecting_any_member_of_the_call_shows_its_finding():
+    report = ed.check(build("run", job(lambda rank: 5 if rank == 1 else 4), world=3), ranks="0,2")
+    assert first(report) == ("collective-mismatch", "all_reduce", 0, [1])
+
+
+@pytest.mark.parametrize("flags", [{"steps": "9"}, {"ranks": "7"}, {"include": "nothing"}])
+def test_filters_that_admit_no_call_give_no_pass(flags):
+    assert ed.check(build("run", job(lambda rank: 4), world=3), **flags).exit_status == 2
+
+
+@pytest.mark.parametrize("ignore", [5, [None]])
+def test_an_ignore_that_is_no_text_gets_one_line(ignore):
+    with pytest.raises(ed.EasyDebugError, match="give CODE"):
+        ed.check(build("run", job(lambda rank: 4), world=3), ignore=ignore)

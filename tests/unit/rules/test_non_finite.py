@@ -74,3 +74,21 @@ def test_an_op_is_blamed_unless_a_later_one_masks_its_nan_away(selected, origin)
 
     found = ed.check(build("run", script)).first
     assert (found and found.name) == origin
+
+
+def test_a_silenced_value_hides_no_other_nan_of_its_step():
+    def job(loss):
+        def script(process):
+            process.record("dump", "targets", NAN)
+            process.record("dump", "loss", loss)
+
+        return script
+
+    assert ed.check(build("faulty", job(NAN)), ignore="non-finite=^targets").first.name == "loss"
+    assert ed.check(build("correct", job(FINITE)), ignore="non-finite=^targets").verdict == "close"
+
+
+@pytest.mark.parametrize("role", ["output", "grad"])
+def test_what_was_not_recorded_is_not_called_finite(role):
+    message = ed.check(build("run", lambda process: process.record(role, "up", NAN))).first.message
+    assert "what fed it was not recorded" in message and "were finite" not in message
