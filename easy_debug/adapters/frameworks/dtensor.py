@@ -45,8 +45,18 @@ class Dtensor(Adapter):
 
 
 def is_dtensor(value: Any) -> bool:
-    """Dynamo can trace this."""
     return hasattr(type(value), "placements") and hasattr(type(value), "to_local")
+
+
+def dtensor_classes() -> tuple[type, ...]:
+    """For traced code: an older Dynamo can follow `isinstance`, and not `hasattr`."""
+    import torch.distributed
+
+    if not torch.distributed.is_available():
+        return ()
+    from torch.distributed._tensor import DTensor
+
+    return (DTensor,)
 
 
 def _placement(placement: Any) -> str:

@@ -27,7 +27,7 @@ class RankFailed(CheckRule):
         stand_in = Call(
             op="exception",
             group="",
-            members=pack_numbers(failures),
+            members=pack_numbers(sorted(failures)),
             number=0,
             step=first.step or 0,
             source=first.source,

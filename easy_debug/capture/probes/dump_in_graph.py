@@ -7,12 +7,13 @@ import torch
 from torch.utils import _pytree
 
 from easy_debug.adapters.frameworks.compile import keep_in_order, run_while_tracing, traced_line
-from easy_debug.adapters.frameworks.dtensor import is_dtensor
+from easy_debug.adapters.frameworks.dtensor import dtensor_classes
 from easy_debug.capture.probes import dump
 
 # Of each call in a graph: the value with gaps for its tensors and numbers, and the other arguments.
 _sites: list[tuple[Any, ...]] = []
 _TENSOR, _NUMBER = "<easy_debug tensor>", "<easy_debug number>"
+_DTENSOR = dtensor_classes()
 
 
 @torch.library.custom_op("easy_debug::dump", mutates_args=())
@@ -59,7 +60,7 @@ def dump_in_graph(
     value, keys, step = _with_gaps((value, keys, step), tensors, numbers)
     plain = []
     for tensor in tensors:
-        if is_dtensor(tensor):  # The op cannot take one, nor carry its placements.
+        if isinstance(tensor, _DTENSOR):  # The op cannot take one, nor carry its placements.
             tensor, layout = tensor.to_local(), layout or "local"
         plain.append(tensor.detach())
     torch.ops.easy_debug.dump(plain, numbers, _register(value, keys, step, formatter, ranks, layout, group, level))
