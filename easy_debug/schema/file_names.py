@@ -7,7 +7,7 @@ import re
 # The groups are the run's folder, the rank's folder and the writer.
 INDEX_NAME = re.compile(r"(?:(.*?)/)??(rank_\d+/)?index-(\w+)\.jsonl", re.DOTALL)
 SIDE_FILE = re.compile(r"(rank_\d+/)?(collectives-\w+-\d+\.jsonl|stacks-\w+\.txt)")
-RANK_FOLDER = re.compile(r"rank_\d+")
+RANK_PREFIX, INDEX_SUFFIX = "rank_", ".jsonl"
 TEMPORARY = ".tmp"
 
 

@@ -48,7 +48,7 @@ def is_dtensor(value: Any) -> bool:
     return hasattr(type(value), "placements") and hasattr(type(value), "to_local")
 
 
-def dtensor_classes() -> tuple[type, ...]:
+def dtensor_classes() -> Any:
     """For traced code: an older Dynamo can follow `isinstance`, and not `hasattr`."""
     import torch.distributed
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -23,17 +24,36 @@ def module_of(pair: Pair) -> str:
 
 
 class Neighbours:
+    """Equal runs never ask, so nothing is worked out before it is needed."""
+
     def __init__(self, pairs: Sequence[Pair] = ()):
-        self._largest: dict[tuple[Role, str], Matrix] = {}
-        sizes: dict[Role, list[float]] = {}
-        for pair in pairs:
+        self._pairs = pairs
+
+    @functools.cached_property
+    def _matrices(self) -> list[tuple[Pair, Matrix]]:
+        matrices = []
+        for pair in self._pairs:
             differences = [result.difference for result in pair.results if result.difference]
             size = sum(difference.size for difference in differences)
             if pair.role in _ROLES and size and pair.dims > 1:
                 rms = math.hypot(*(difference.norm for difference in differences)) / math.sqrt(size)
-                self._largest[pair.role, module_of(pair)] = max(self.sibling(pair), Matrix(size, rms))
-                sizes.setdefault(pair.role, []).append(rms)
-        self._typical = {role: statistics.median(values) for role, values in sizes.items()}
+                matrices.append((pair, Matrix(size, rms)))
+        return matrices
+
+    @functools.cached_property
+    def _largest(self) -> dict[tuple[Role, str], Matrix]:
+        largest: dict[tuple[Role, str], Matrix] = {}
+        for pair, matrix in self._matrices:
+            key = pair.role, module_of(pair)
+            largest[key] = max(largest.get(key, Matrix()), matrix)
+        return largest
+
+    @functools.cached_property
+    def _typical(self) -> dict[Role, float]:
+        sizes: dict[Role, list[float]] = {}
+        for pair, matrix in self._matrices:
+            sizes.setdefault(pair.role, []).append(matrix.rms)
+        return {role: statistics.median(values) for role, values in sizes.items()}
 
     def sibling(self, pair: Pair) -> Matrix:
         """Return the largest matrix of the pair's role in its module."""

@@ -130,7 +130,7 @@ class Aligner:
             shared = [rank for rank in source if rank in baseline]
             on_both = [(0, source[rank]) for rank in shared], [(0, baseline[rank]) for rank in shared]
             groups: tuple[BothRecords, ...] = (([], only_baseline), (only_source, []), on_both)
-            for both in groups:
+            for both in filter(any, groups):
                 if not self._wants(site, both):
                     continue
                 if pair := _whole_record_pair(step, site, both):

@@ -21,8 +21,7 @@ class _Absence:
     spot: Spot
     position: Position
     ranks: set[int]
-    # The ranks that ever record it. It goes on growing.
-    recorders: set[int]
+    what: Hashable
     has_stopped: bool
     times: int = 0
 
@@ -45,29 +44,33 @@ class MissingOnRank(CheckRule):
     def __init__(self, check: Check):
         super().__init__(check)
         self._stopped = completeness.stopped_at(check.run)
-        self._recorders: dict[Hashable, set[int]] = {}
+        # The ranks that ever record each thing. Most things have the same ones, and share the set.
+        self._recorders: dict[Hashable, frozenset[int]] = {}
+        self._shared: dict[frozenset[int], frozenset[int]] = {}
         self._absences: dict[Hashable, _Absence] = {}
 
     def visit(self, step: Step) -> None:
         for spot, is_leaf, present, lacking in step.matched.attendance:
             what = spot.name, spot.leaf, is_leaf
-            recorders = self._recorders.setdefault(what, set())
-            recorders.update(present)
+            if not (known := self._recorders.get(what, frozenset())).issuperset(present):
+                recorders = known.union(present)
+                self._recorders[what] = self._shared.setdefault(recorders, recorders)
             if lacking:
                 has_stopped = any(self._stopped.get(rank, math.inf) <= step.number for rank in lacking)
                 key = what, frozenset(lacking), has_stopped
                 if key not in self._absences:
                     position = step.position_at(spot, present[0])
-                    self._absences[key] = _Absence(spot, position, lacking, recorders, has_stopped)
+                    self._absences[key] = _Absence(spot, position, lacking, what, has_stopped)
                 self._absences[key].times += 1
 
     def finish(self) -> None:
         damaged = {index.rank for index in self.check.run.indexes if index.is_damaged}
         never: dict[str, dict[str, None]] = {}
         for absence in self._absences.values():
-            spot, ranks = absence.spot, sorted(absence.ranks & absence.recorders)
+            recorders = self._recorders[absence.what]
+            spot, ranks = absence.spot, sorted(absence.ranks & recorders)
             if len(ranks) < len(absence.ranks) and spot.role.traits.freeform:
-                never.setdefault(name_ranks(self.check.ranks - absence.recorders), {})[spot.place] = None
+                never.setdefault(name_ranks(self.check.ranks - recorders), {})[spot.place] = None
             if ranks and (absence.has_stopped or damaged.intersection(ranks)):
                 self.cannot_judge(f"from step {spot.step} on, {name_ranks(ranks)} recorded less than the others")
             elif ranks and spot.role is not Role.GRAD:  # A parameter that one rank's batch does not use has none.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from easy_debug.base.errors import EasyDebugError, not_found
 from easy_debug.base.text import some
-from easy_debug.schema.file_names import INDEX_NAME, RANK_FOLDER
+from easy_debug.schema.file_names import INDEX_NAME, INDEX_SUFFIX, RANK_PREFIX
 from easy_debug.store.formats.checkpoints import checkpoint_entry
 from easy_debug.store.runs.index import parse_header
 from easy_debug.store.sources import Folder, Source, is_archive, is_remote, open_source
@@ -48,11 +48,12 @@ def index_names(names: Iterable[str]) -> list[str]:
 def local_index_names(folder: str) -> list[str]:
     names = []
     for name in os.listdir(folder):
-        if RANK_FOLDER.fullmatch(name) and os.path.isdir(f"{folder}/{name}"):
+        if name.startswith(RANK_PREFIX) and os.path.isdir(f"{folder}/{name}"):
             names += [f"{name}/{inner}" for inner in os.listdir(f"{folder}/{name}")]
         else:
             names.append(name)
-    return index_names(names)
+    # A folder may hold a million values, and this test is far cheaper than the pattern.
+    return index_names(name for name in names if name.endswith(INDEX_SUFFIX))
 
 
 def _local_runs(folder: str, prefix: str = "", depth: int = 5) -> dict[str, str]:

@@ -15,7 +15,7 @@ from easy_debug.base.errors import DamagedError, EasyDebugError
 from easy_debug.base.progress import progress
 from easy_debug.base.selection import Selection, selects
 from easy_debug.schema import codec
-from easy_debug.schema.file_names import TEMPORARY
+from easy_debug.schema.file_names import RANK_PREFIX, TEMPORARY
 from easy_debug.schema.leaf import Leaf
 from easy_debug.store.formats.buffers import MAP_FROM, open_buffer
 from easy_debug.store.runs import collective_log
@@ -111,11 +111,8 @@ class _Merger:
     def _folder(self, index: Index) -> str:
         """Return the index's folder within its run."""
         last = index.folder.rstrip("/").rpartition("/")[2]
-        return (
-            f"{last}/"
-            if last == os.path.basename(os.path.dirname(index.path)) and last.startswith("rank_")
-            else ""
-        )
+        is_ranks = last.startswith(RANK_PREFIX) and last == os.path.basename(os.path.dirname(index.path))
+        return f"{last}/" if is_ranks else ""
 
     def _target(self, index: Index) -> str:
         return f"{self.output}/{self._folder(index)}{os.path.basename(index.path)}"
