@@ -122,7 +122,7 @@ def memory() -> None:
 
 
 def size() -> None:
-    from easy_debug.store.runs.value_files import stored_size
+    from easy_debug.store.runs.read_values import stored_size
 
     # Fingerprints do not grow with the batch, and activations do so in proportion: one sequence stands for 8.
     shape = (*GPT2[:3], 1, 1024)

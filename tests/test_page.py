@@ -13,7 +13,7 @@ from easy_debug.analysis.findings.evidence import TypesDiffer
 from easy_debug.analysis.findings.finding import Finding, Kind
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.findings.position import Position
-from easy_debug.analysis.findings.ranking import Ranking
+from easy_debug.analysis.findings.rank_and_ignore import Ranking
 from easy_debug.analysis.options import Options
 from easy_debug.report.report import Report
 from easy_debug.schema.record import Site

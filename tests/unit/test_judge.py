@@ -13,7 +13,7 @@ from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding import assembly
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role
-from easy_debug.store.runs.value_files import StoredLeaf
+from easy_debug.store.runs.read_values import StoredLeaf
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.leaves import describe_leaf
 

@@ -16,7 +16,7 @@ from easy_debug.analysis.findings.evidence import Evidence
 from easy_debug.analysis.findings.finding import Finding, Kind
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.findings.position import Position
-from easy_debug.analysis.findings.ranking import MAX_FINDINGS, Ranking
+from easy_debug.analysis.findings.rank_and_ignore import MAX_FINDINGS, Ranking
 from easy_debug.analysis.options import Options
 from easy_debug.report.wording import dispatch
 from easy_debug.schema.events import Unrecorded

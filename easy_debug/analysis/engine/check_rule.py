@@ -10,7 +10,7 @@ from easy_debug.analysis.engine.rule import Rule
 from easy_debug.analysis.findings.finding import Cause, Finding
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.findings.position import Moment, Position
-from easy_debug.analysis.findings.ranking import Ranking
+from easy_debug.analysis.findings.rank_and_ignore import Ranking
 from easy_debug.analysis.matching.collectives import Collectives, Meeting
 from easy_debug.analysis.matching.ranks import MatchedRanks
 from easy_debug.analysis.matching.reread_records import Spot, Witnesses

@@ -10,7 +10,7 @@ from easy_debug.analysis.findings.evidence import JobNumber
 from easy_debug.analysis.findings.finding import Finding
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.findings.position import Position
-from easy_debug.analysis.findings.ranking import Ranking
+from easy_debug.analysis.findings.rank_and_ignore import Ranking
 from easy_debug.analysis.judging.tally import Rulings, Tally
 from easy_debug.analysis.matching.compared_run import ComparedRun
 from easy_debug.analysis.matching.pair import Pair

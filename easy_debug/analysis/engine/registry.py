@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from easy_debug.analysis.engine.rule import Rule
 from easy_debug.analysis.findings.outcome import Outcome
-from easy_debug.analysis.findings.ranking import Ranking
+from easy_debug.analysis.findings.rank_and_ignore import Ranking
 from easy_debug.analysis.measuring.difference_evidence import INSPECTED
 from easy_debug.analysis.options import Options
 from easy_debug.base.errors import EasyDebugError

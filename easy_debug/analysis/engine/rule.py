@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from easy_debug.analysis.findings.finding import Finding, Kind
 from easy_debug.analysis.findings.outcome import Outcome
-from easy_debug.analysis.findings.ranking import Ranking
+from easy_debug.analysis.findings.rank_and_ignore import Ranking
 from easy_debug.analysis.options import Options
 from easy_debug.schema.roles import Role
 

@@ -10,7 +10,7 @@ from easy_debug.analysis.resharding.assembly import Assembly
 from easy_debug.base.selection import unpack_numbers
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Record
-from easy_debug.store.runs.value_files import StoredLeaf
+from easy_debug.store.runs.read_values import StoredLeaf
 
 # The tensors of one call on each rank, by paths such as `in.0` and `out.1`.
 Operands = dict[int, dict[str, Assembly]]

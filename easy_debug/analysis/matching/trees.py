@@ -15,7 +15,7 @@ from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.text import some, suggestion
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role
-from easy_debug.store.runs.value_files import StoredLeaf
+from easy_debug.store.runs.read_values import StoredLeaf
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.leaves import scalar_leaf, tensor_leaf
 from easy_debug.tensors.trees import LONG_LIST, Path, named_leaves, numbers_as_array

@@ -12,7 +12,7 @@ import numpy as np
 from easy_debug.base.errors import NoValueError
 from easy_debug.schema.layouts import FlatShard, MeshShard
 from easy_debug.schema.leaf import Leaf
-from easy_debug.store.runs.value_files import StoredLeaf
+from easy_debug.store.runs.read_values import StoredLeaf
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.fingerprint import as_array
 from easy_debug.tensors.shards import Part, Positions, Region, placed_parts

@@ -16,7 +16,7 @@ from easy_debug.analysis.resharding.assembly import Assembly
 from easy_debug.base.selection import unpack_numbers
 from easy_debug.schema.layouts import FlatShard, Layout, MeshShard, Partial, Replicated, Shard
 from easy_debug.schema.roles import Role
-from easy_debug.store.runs.value_files import StoredLeaf
+from easy_debug.store.runs.read_values import StoredLeaf
 from easy_debug.tensors.shards import Positions
 
 Shape = tuple[int, ...]

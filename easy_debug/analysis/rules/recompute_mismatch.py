@@ -13,8 +13,8 @@ from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import Index
+from easy_debug.store.runs.read_values import StoredLeaf
 from easy_debug.store.runs.stored_record import StoredRecord
-from easy_debug.store.runs.value_files import StoredLeaf
 from easy_debug.tensors import dtypes
 from easy_debug.tensors.difference import Basis
 

@@ -12,9 +12,9 @@ from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.levels import Level
 from easy_debug.schema.record import Record
 from easy_debug.store.runs.index import Index
+from easy_debug.store.runs.read_values import ValueFile, stored_size
 from easy_debug.store.runs.run import Run
 from easy_debug.store.runs.stored_record import StoredRecord
-from easy_debug.store.runs.value_files import ValueFile, stored_size
 from easy_debug.tensors import fingerprint
 
 

@@ -16,11 +16,11 @@ from easy_debug.base.errors import describe
 from easy_debug.base.interruptions import tolerate
 from easy_debug.base.listeners import Listeners
 from easy_debug.base.selection import selects
-from easy_debug.capture.recording import environment, failures, gaps
+from easy_debug.capture.recording import environment, failures, gaps, vanished_folder
 from easy_debug.capture.recording.session import Session
 from easy_debug.ranks.identity import Identity
 from easy_debug.ranks.job import job
-from easy_debug.schema.events import End, Unrecorded
+from easy_debug.schema.events import End
 from easy_debug.store.transfer.mirror import Mirror
 
 _EXIT_WAIT, _EXIT_PATIENCE = 60.0, 20.0
@@ -62,7 +62,9 @@ def current(settings: config.Settings, me: Identity) -> Session:
         if old is not None and not (is_same or old.continues(settings, me, run_id)):
             close()
         elif old is not None and old.writer.has_vanished():
-            _leave_vanished(old)
+            vanished_folder.tell_old_half(old)
+            close()
+            vanished_folder.tell_new_half(old)
         if _session is None:
             _session = Session(settings, me, run_id)
             config.keep_dotenv()
@@ -70,19 +72,6 @@ def current(settings: config.Settings, me: Identity) -> Session:
         if gaps.are_owed():
             gaps.pay(_session.say_once)
         return _session
-
-
-def _leave_vanished(old: Session) -> None:
-    """Each half of the run is told that it lacks the other."""
-    folder, last, cause = old.writer.folder, old.writer.step, "the folder was deleted or moved"
-    failures.warn_once(
-        ("vanished", folder), f"{folder} was deleted or moved. Recording goes on in a new folder there."
-    )
-    with tolerate(OSError):
-        old.say_once(Unrecorded("the rest of the job", cause))
-    close()
-    if last is not None:
-        gaps.owe(f"values up to step {last}", cause, (min(last, 0), last))
 
 
 def mark_unrecorded(what: str, cause: str, step: int | None = None) -> None:
@@ -160,10 +149,7 @@ def finish(error: BaseException | None = None) -> None:
             session.writer.end(_end(error))
         if had_ended:
             return
-        if session.writer.has_vanished():
-            failures.warn_once(
-                ("gone", session.writer.folder), f"{session.writer.folder} was deleted or moved while the job ran."
-            )
+        vanished_folder.warn_at_end(session)
     for mirror in _mirrors():
         if missing := mirror.wait(_EXIT_WAIT, _EXIT_PATIENCE):
             mirror.complain(f"{len(missing)} files had not arrived when the job ended")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from easy_debug.adapters.registry import local_part
-from easy_debug.capture.recording import dump_files
+from easy_debug.capture.recording import dump_file_types
 from easy_debug.capture.recording.failures import failed
 from easy_debug.capture.summaries import cpu
 from easy_debug.config import Settings
@@ -229,7 +229,7 @@ class Recorder:
             leaves = flatten(normalise(value, on_tensor=lambda tensor: tensor))
             self.put(self.capture(record, (Value(*leaf) for leaf in leaves.items())), now=True)
             return None
-        encoded = dump_files.encode(value)
+        encoded = dump_file_types.encode(value)
         record.leaves = encoded.leaves
         try:
             record.file, record.size = self.writer.write_value(record.step, label, encoded.suffix, encoded.parts)

@@ -10,7 +10,7 @@ from easy_debug.base.selection import name_numbers, name_ranks
 from easy_debug.base.text import byte_size, count, escape, shorten
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import place
-from easy_debug.store.runs.value_files import stored_size
+from easy_debug.store.runs.read_values import stored_size
 
 if TYPE_CHECKING:
     from easy_debug.store.runs.run import Run

@@ -8,7 +8,7 @@ from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Record
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.loose_files import LooseRecord
-from easy_debug.store.runs.value_files import DROPPED, StoredLeaf, ValueFile
+from easy_debug.store.runs.read_values import DROPPED, StoredLeaf, ValueFile
 
 
 class StoredRecord(NamedTuple):

@@ -18,6 +18,7 @@ from easy_debug.schema.header import FORMAT, VERSION, Header
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import PASS_ROLES, Role
 from easy_debug.store.runs.budget import Budget
+from easy_debug.store.runs.keep_steps import KeptSteps
 
 _UNSAFE = re.compile(r"[^\w.-]+|\.{2,}")
 _LONGEST_NAME = 150
@@ -49,8 +50,7 @@ class Writer:
         self._lock = threading.RLock()
         self._uuids = itertools.count(int.from_bytes(os.urandom(3), "little"))
         self._calls: dict[tuple[Role, str], int] = {}
-        # The sizes of the value files of each step that `keep_steps` still covers.
-        self._kept: dict[int, dict[str, int]] = {}
+        self._kept = KeptSteps()
         # The name and descriptor of the file that watchers' tensors go to.
         self._pack: tuple[str, int] | None = None
 
@@ -102,19 +102,15 @@ class Writer:
             self._reach(step)
             self.budget.take(size, self.max_bytes)
             if self.keep_steps:
-                files = self._kept[step]
-                files[name] = files.get(name, 0) + size
+                self._kept.add(step, name, size)
 
     def _reach(self, step: int) -> None:
         """Drop the values of the steps that `keep_steps` no longer covers."""
-        if not self.keep_steps or step in self._kept:
+        if not self.keep_steps:
             return
-        self._kept[step] = {}
-        while len(self._kept) > self.keep_steps:
-            oldest = next(iter(self._kept))
-            if files := self._kept.pop(oldest):
-                # Said before it is done, so that a kill in between does not look like damage.
-                self.event(ValuesDropped(oldest))
+        for oldest, files in self._kept.reach(step, self.keep_steps):
+            # Said before it is done, so that a kill in between does not look like damage.
+            self.event(ValuesDropped(oldest))
             for name, size in files.items():
                 if self._pack and self._pack[0] == name:
                     self._close_pack()

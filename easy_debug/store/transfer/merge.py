@@ -21,9 +21,9 @@ from easy_debug.store.formats.buffers import MAP_FROM, open_buffer
 from easy_debug.store.runs import collective_log
 from easy_debug.store.runs.index import STEP, Index
 from easy_debug.store.runs.locate import Location, local_index_names
+from easy_debug.store.runs.read_values import ValueFile, stored_size
 from easy_debug.store.runs.run import Run, open_run
 from easy_debug.store.runs.stored_record import StoredRecord
-from easy_debug.store.runs.value_files import ValueFile, stored_size
 from easy_debug.store.sources import is_remote, is_safe_name
 
 

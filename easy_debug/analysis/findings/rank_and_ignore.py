@@ -1,4 +1,4 @@
-"""Collects findings in bounded memory, and puts cause before effect."""
+"""Collects the findings that --ignore lets through, in bounded memory, and puts cause before effect."""
 
 from __future__ import annotations
 
