@@ -58,6 +58,10 @@ def class_name(kind: type) -> str:
     return next(base.__name__ for base in kind.__mro__ if not any(a.made_class(base) for a in adapters))
 
 
+def hides_inside(module: Any) -> bool:
+    return any(adapter.hides_inside(module) for adapter in active("hides_inside"))
+
+
 def current_pass() -> Pass:
     passes = [found for adapter in active("current_pass") if (found := adapter.current_pass())]
     return max(passes, key=lambda found: found.is_rehearsal, default=Pass())

@@ -61,7 +61,7 @@ class ModuleSites:
 
     def _visible(self, tree: ModelTree) -> Iterator[tuple[Node, Module]]:
         """Yield each module whose calls can be seen, and what to hook for that."""
-        hiding, refusing = registry.active("hides_inside"), registry.active("refuses_hooks")
+        refusing = registry.active("refuses_hooks")
         self.hidden = []
         inside: str | None = None
         for node in tree.nodes:
@@ -69,7 +69,7 @@ class ModuleSites:
                 continue
             target = node.core
             # A compiled module cannot be tested for truth: that asks for its length.
-            opaque = [module for module in node.chain if any(adapter.hides_inside(module) for adapter in hiding)]
+            opaque = list(filter(registry.hides_inside, node.chain))
             if opaque:
                 target, inside = opaque[0], f"{node.name}." if node.name else ""
                 self.hidden.append(join(self._prefix, node.name))

@@ -19,10 +19,6 @@ def owe(what: str, cause: str, steps: tuple[int, int] | None = None) -> None:
         _owed[what, cause] = (min(*steps, *earlier), max(*steps, *earlier)) if steps and earlier else None
 
 
-def are_owed() -> bool:
-    return bool(_owed)
-
-
 def pay(say: Callable[[Unrecorded], object]) -> None:
     """What `say` raises leaves the rest owed."""
     for (what, cause), steps in list(_owed.items()):

@@ -69,8 +69,7 @@ def current(settings: config.Settings, me: Identity) -> Session:
             _session = Session(settings, me, run_id)
             config.keep_dotenv()
             hook_exit()
-        if gaps.are_owed():
-            gaps.pay(_session.say_once)
+        gaps.pay(_session.say_once)
         return _session
 
 

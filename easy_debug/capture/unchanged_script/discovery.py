@@ -119,10 +119,8 @@ class Discovery:
         return watcher
 
     def _note_compiled_parts(self, model: Module) -> None:
-        adapters = registry.active("hides_inside")
-        for part in model.modules():
-            if any(adapter.hides_inside(part) for adapter in adapters):
-                self._compiled_classes.update(_class_names(part))
+        for part in filter(registry.hides_inside, model.modules()):
+            self._compiled_classes.update(_class_names(part))
 
     def _forget(self, parts: list[int]) -> None:
         for part in parts:
