@@ -14,6 +14,8 @@ from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Record
 
 RECORD_PREFIX = b'{"step":'
+# What follows the step of an extra record.
+EXTRA_MARK = b',"extra"'
 
 _encoder = msgspec.json.Encoder()
 _any = msgspec.json.Decoder()

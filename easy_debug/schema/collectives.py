@@ -25,6 +25,8 @@ class Call(Struct, kw_only=True, omit_defaults=True, gc=False):
     # The user's innermost frames, and the part of torch that made the call for them.
     stack: tuple[str, ...] = ()
     by: str | None = None
+    # The module for which that part of torch made it.
+    module: str | None = None
     # Of the tensors whose types must be equal on all members.
     shapes: tuple[tuple[int, ...], ...] = ()
     dtypes: tuple[str, ...] = ()
@@ -51,7 +53,8 @@ class Call(Struct, kw_only=True, omit_defaults=True, gc=False):
             words.append(f"{'to' if self.is_send else 'from'} {peer}")
         elif self.root is not None:
             words.append(f"with root {self.root}")
-        words += [self.by and f"by {self.by}", f"at {source or self.source}"]
+        module = self.module is not None and f"for {self.module or 'the model'}"
+        words += [self.by and f"by {self.by}", module or None, f"at {source or self.source}"]
         return " ".join(filter(None, words))
 
 

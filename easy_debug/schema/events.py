@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from msgspec import Struct, field
 
+from easy_debug.schema.header import NumericSettings
 from easy_debug.schema.layouts import Axis
 
 
@@ -34,6 +37,15 @@ class ModelFacts(Event, tag="watch"):
     ranks: str | None = None
     # The data-parallel group again. Runs without `groups` have only this.
     data: str | None = None
+    # The roles that were asked for.
+    phases: list[str] = field(default_factory=list)
+    # The modules inside which calls may not be seen, and the models of which even the own calls may not.
+    hidden: list[str] = field(default_factory=list)
+    unseen: list[str] = field(default_factory=list)
+    # Whether the job spreads nothing but its data, so that all ranks hold the same models.
+    data_only: bool | None = None
+    # The framework's own number for our step 0.
+    step_offset: int | None = None
 
     def __post_init__(self) -> None:
         if self.data is not None:
@@ -47,7 +59,39 @@ class ModelFacts(Event, tag="watch"):
             aliases=later.aliases or self.aliases,
             draws=later.draws or self.draws,
             ranks=later.ranks or self.ranks,
+            phases=sorted({*self.phases, *later.phases}),
+            hidden=list(dict.fromkeys([*self.hidden, *later.hidden])),
+            unseen=list(dict.fromkeys([*self.unseen, *later.unseen])),
+            data_only=self.data_only if later.data_only is None else later.data_only,
+            step_offset=self.step_offset if later.step_offset is None else later.step_offset,
         )
+
+
+class OptimizerFacts(Event, tag="optimizer"):
+    """Which of a model's parameters an optimizer holds, from a step on."""
+
+    step: int
+    # Counts the optimizers of the process, in the order in which they first stepped.
+    number: int
+    type: str
+    # The prefix of the model, and for each of the optimizer's groups the names of its parameters there.
+    model: str
+    groups: list[list[str]]
+    # Of each group, the settings that are no numbers, such as `amsgrad`.
+    flags: list[dict[str, Any]]
+
+
+class SettingsInForce(Event, tag="settings"):
+    number: int
+    settings: NumericSettings
+
+
+class Environment(Event, tag="environment"):
+    """How the process was started. A later one adds the packages that were imported since."""
+
+    packages: dict[str, str] = field(default_factory=dict)
+    command: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
 
 
 class LossScale(Event, tag="scaler"):
@@ -83,6 +127,8 @@ class Unrecorded(Event, tag="unrecorded"):
     cause: str
     # The first and the last step that lack it. None if all do.
     steps: tuple[int, int] | None = None
+    # Whether an adapter failed, so that the run may be wrong about names, layouts and groups.
+    by_adapter: bool = False
 
 
 class CollectivesLogged(Event, tag="collectives"):

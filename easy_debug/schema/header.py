@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import Struct, field, structs
 
 FORMAT = "easy-debug"
-VERSION = 1
+VERSION = 2
 
 
 class NumericSettings(Struct, frozen=True, omit_defaults=True):
@@ -14,6 +14,13 @@ class NumericSettings(Struct, frozen=True, omit_defaults=True):
     tf32: bool | None = None
     deterministic: bool | None = None
     default_dtype: str | None = None
+    autocast: str | None = None
+    # What float32 products on the CPU are computed in, where that is less than float32.
+    cpu_matmul: str | None = None
+    cudnn: bool | None = None
+    cudnn_tf32: bool | None = None
+    cudnn_benchmark: bool | None = None
+    cudnn_deterministic: bool | None = None
 
 
 class RecordingFilters(Struct, frozen=True, omit_defaults=True):
@@ -47,8 +54,3 @@ class Header(Struct, kw_only=True, omit_defaults=True):
     filters: RecordingFilters = RecordingFilters()
     # Whether a merge took only some of its steps.
     partial: bool = False
-
-    def numerics(self) -> dict[str, str]:
-        """Return what is known of the things that may make two runs compute differently."""
-        known = structs.asdict(self.settings) | {"torch": self.versions.get("torch")}
-        return {name: str(value) for name, value in known.items() if value is not None}

@@ -116,7 +116,7 @@ def replica_class(layout: Layout) -> Hashable | None:
     if isinstance(layout, MeshShard) and layout.coordinate is not None and _REPLICATE in layout.placements:
         return layout.ranks, layout.part()
     if isinstance(layout, FlatShard):
-        return layout.offset
+        return layout.group, layout.offset
     return None
 
 

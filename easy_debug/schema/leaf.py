@@ -79,6 +79,11 @@ class Leaf(Struct, omit_defaults=True, gc=False):
     stats: Stats = NO_STATS
     digest: str | None = None
     sketch: str | None = None
+    samples: str | None = None
+    # Its number in the process. The leaves that it was computed from, and those that it may have been.
+    id: int = 0
+    producers: tuple[int, ...] = ()
+    maybe: tuple[int, ...] = ()
     # A watcher's leaf names its file. A dump's lies in the record's.
     file: str | None = None
     offset: int | None = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
@@ -27,6 +27,11 @@ class Site(NamedTuple):
     call: int = 0
 
 
+def is_inside(name: str, module: str) -> bool:
+    """Whether a name lies under a module's. The whole model's name is empty."""
+    return name.startswith(f"{module}.") if module else bool(name)
+
+
 class SourceLine(NamedTuple):
     # Such as `model.py:12`.
     label: str | None = None
@@ -47,6 +52,8 @@ class OpInput(Struct, omit_defaults=True, gc=False):
 class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     # First, so that readers find a step without parsing.
     step: int
+    # Second, for the same reason: `run.records()` lists it only when asked for its phase.
+    extra: bool = False
     # The line's number in its index. The writer sets it, and the time.
     seq: int = -1
     role: Role = field(name="phase")
@@ -55,6 +62,10 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     micro: int = 0
     call: int = 0
     is_eval: bool = field(default=False, name="eval")
+    # The pipeline stage of its model. A rank may run several.
+    stage: int | None = None
+    # The job's training does not rest on it, so a run or a rank that lacks it is not at fault.
+    incidental: bool = False
 
     function: str | None = None
     source: str | None = None
@@ -68,6 +79,13 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     ranks: str | None = None
     # Autocast's dtype.
     arithmetic: str | None = None
+    # The number of the `SettingsInForce` under which it was made. 0 stands for the header's.
+    settings: int = 0
+    # Whether the module was in eval mode, and whether the parameter needs no gradient.
+    eval_mode: bool = False
+    frozen: bool = False
+    # The structure and the plain values of a call's arguments.
+    arguments: dict[str, Any] | None = None
     # Whether a loss scaler skipped the step.
     skipped: bool = False
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
+from typing import NamedTuple
 
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.text import suggestion
@@ -16,10 +17,15 @@ class Role(str, Enum):
     RNG = "rng"
     INPUT = "input"
     OUTPUT = "output"
+    TOKENS = "tokens"
+    LOSS = "loss"
     RECOMPUTE = "recompute"
     GRAD_OUTPUT = "grad_output"
+    LOCAL_GRAD = "local_grad"
     GRAD = "grad"
     OPTIMIZER = "optimizer"
+    OPTIMIZER_STATE = "optimizer_state"
+    RESULT = "result"
     DUMP = "dump"
     OP = "op"
     COLLECTIVE = "collective"
@@ -29,6 +35,11 @@ class Role(str, Enum):
     @property
     def traits(self) -> Traits:
         return TRAITS[self]
+
+    @property
+    def phase(self) -> str:
+        """Users know generated tokens and final weights as one phase, though they are judged in different ways."""
+        return Role.RESULT.value if self is Role.TOKENS else self.value
 
 
 class StepPart(Enum):
@@ -59,28 +70,50 @@ class Traits:
     flows: bool = False
     # A NaN here is a fault. In other roles it is one only if it reaches such a value.
     must_be_finite: bool = False
+    # It belongs to one call of a module, whose number it has.
+    of_call: bool = False
+    # It has the name and the shape of a parameter, and its sampled elements are recorded.
+    of_parameter: bool = False
+    # Each backward pass on each rank makes one, and only their sum means anything.
+    is_term: bool = False
+    # `run.records()` lists it only when asked for its phase.
+    extra: bool = False
 
 
+_WEIGHT = Traits(
+    "param ",
+    StepPart.START,
+    model_state=True,
+    replicated=True,
+    reduced=True,
+    must_be_finite=True,
+    of_parameter=True,
+)
 TRAITS = {
-    Role.PARAM: Traits(
-        "param ", StepPart.START, model_state=True, replicated=True, reduced=True, must_be_finite=True
-    ),
+    Role.PARAM: _WEIGHT,
     Role.BUFFER: Traits("buffer ", StepPart.START, model_state=True, replicated=True, reduced=True),
     Role.RNG: Traits("rng ", StepPart.START),
-    Role.INPUT: Traits("input of ", StepPart.FORWARD, flows=True),
-    Role.OUTPUT: Traits("output of ", StepPart.FORWARD, flows=True, must_be_finite=True),
-    Role.RECOMPUTE: Traits("recompute of ", StepPart.BACKWARD),
-    Role.GRAD_OUTPUT: Traits("grad_output of ", StepPart.BACKWARD, gradient=True, must_be_finite=True),
-    Role.GRAD: Traits(
-        "grad of ",
-        StepPart.UPDATE,
-        model_state=True,
-        replicated=True,
-        reduced=True,
+    Role.INPUT: Traits("input of ", StepPart.FORWARD, flows=True, of_call=True),
+    Role.OUTPUT: Traits("output of ", StepPart.FORWARD, flows=True, must_be_finite=True, of_call=True),
+    Role.TOKENS: Traits("result of ", StepPart.FORWARD, extra=True),
+    Role.LOSS: Traits("loss ", StepPart.BACKWARD, must_be_finite=True, extra=True),
+    Role.RECOMPUTE: Traits("recompute of ", StepPart.BACKWARD, of_call=True),
+    Role.GRAD_OUTPUT: Traits(
+        "grad_output of ", StepPart.BACKWARD, gradient=True, must_be_finite=True, of_call=True
+    ),
+    Role.LOCAL_GRAD: Traits(
+        "local_grad of ",
+        StepPart.BACKWARD,
         gradient=True,
         must_be_finite=True,
+        of_parameter=True,
+        is_term=True,
+        extra=True,
     ),
+    Role.GRAD: replace(_WEIGHT, label="grad of ", part=StepPart.UPDATE, gradient=True),
     Role.OPTIMIZER: Traits("optimizer ", StepPart.UPDATE, replicated=True, reduced=True),
+    Role.OPTIMIZER_STATE: replace(_WEIGHT, label="optimizer_state of ", part=StepPart.UPDATE, extra=True),
+    Role.RESULT: replace(_WEIGHT, label="final ", part=StepPart.UPDATE, extra=True),
     Role.DUMP: Traits("", StepPart.ANY, replicated=True, freeform=True, flows=True, must_be_finite=True),
     Role.OP: Traits("op ", StepPart.ANY),
     Role.COLLECTIVE: Traits("collective ", StepPart.ANY),
@@ -89,21 +122,26 @@ TRAITS = {
 
 # These look up every role, so one without a row fails at import.
 WATCHED_ROLES = tuple(role for role in Role if role.traits.part is not StepPart.ANY)
-# Made at each call of a module, and so once for each micro-batch.
-PASS_ROLES = frozenset(role for role in Role if role.traits.part in (StepPart.FORWARD, StepPart.BACKWARD))
+PASS_ROLES = frozenset(role for role in Role if role.traits.of_call)
 REPLICATED_ROLES = frozenset(role for role in Role if role.traits.replicated)
 
 
-def parse_phases(phases: str | Iterable[str] | None) -> frozenset[Role]:
+class Phases(NamedTuple):
+    roles: frozenset[Role]
+    # Whether the user named them, as against taking all.
+    are_named: bool
+
+
+def parse_phases(phases: str | Iterable[str] | None) -> Phases:
     """Take the phases that a user asks of `watch`: a list, text with commas, or None for all."""
     if phases is None:
-        return frozenset(WATCHED_ROLES)
+        return Phases(frozenset(WATCHED_ROLES), False)
     names = [name.strip() for name in phases.split(",")] if isinstance(phases, str) else list(phases)
-    known = [role.value for role in WATCHED_ROLES]
+    known = list(dict.fromkeys(role.phase for role in WATCHED_ROLES))
     for name in names:
         if name not in known:
             raise EasyDebugError(f"unknown phase {name!r}; use {', '.join(known)}.{suggestion(str(name), known)}")
-    return frozenset(map(Role, names))
+    return Phases(frozenset(role for role in WATCHED_ROLES if role.phase in names), True)
 
 
 def place(role: Role, name: str, leaf: str = "") -> str:

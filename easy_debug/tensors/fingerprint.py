@@ -17,7 +17,7 @@ from easy_debug.tensors.dense import Dense, blocks
 from easy_debug.tensors.shards import Positions, Region, placed_parts
 
 WIDTH = 16
-ROW_SALT, COLUMN_SALT, WORD_SALT, LINE_SALT = (number << 60 for number in (1, 2, 3, 4))
+ROW_SALT, COLUMN_SALT, WORD_SALT, LINE_SALT, SAMPLE_SALT = (number << 60 for number in range(1, 6))
 # Words in a line of the exact digest.
 LINE = 1024
 DIGEST_PREFIX = "w"
@@ -78,18 +78,27 @@ def encode_sketch(values: np.ndarray, norm: float | None) -> str:
 
 
 def encode_scaled(values: np.ndarray) -> str:
-    data = values.astype("<f4", copy=False).tobytes()
+    return encode_numbers(values, "<f4")
+
+
+def encode_numbers(values: np.ndarray, code: str) -> str:
+    data = values.astype(code, copy=False).tobytes()
     return base64.b64encode(data + zlib.crc32(data).to_bytes(4, "little")).decode()
 
 
-def decode_sketch(leaf: Leaf) -> np.ndarray:
+def decode_numbers(text: str | None, code: str, count: int) -> np.ndarray:
     try:
-        data = base64.b64decode(leaf.sketch or "")
+        data = base64.b64decode(text or "")
     except ValueError:
         data = b""
-    if len(data) != 4 * WIDTH * (WIDTH + 1) + 4 or zlib.crc32(data[:-4]) != int.from_bytes(data[-4:], "little"):
+    is_whole = len(data) == np.dtype(code).itemsize * count + 4
+    if not is_whole or zlib.crc32(data[:-4]) != int.from_bytes(data[-4:], "little"):
         raise DamagedError("a fingerprint in the index fails its CRC")
-    values = np.frombuffer(data[:-4], "<f4").astype(np.float64).reshape(WIDTH + 1, WIDTH)
+    return np.frombuffer(data[:-4], code).astype(np.float64)
+
+
+def decode_sketch(leaf: Leaf) -> np.ndarray:
+    values = decode_numbers(leaf.sketch, "<f4", WIDTH * (WIDTH + 1)).reshape(WIDTH + 1, WIDTH)
     return values * (leaf.stats.norm or 1.0)
 
 

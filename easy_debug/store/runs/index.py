@@ -10,15 +10,17 @@ import numpy as np
 
 from easy_debug.base.errors import DamagedError, EasyDebugError
 from easy_debug.schema import codec
-from easy_debug.schema.events import End, Event, ModelFacts, SourceText, ValuesDropped, WorldSize
-from easy_debug.schema.header import VERSION, Header
+from easy_debug.schema.events import End, Event, ModelFacts, SettingsInForce, SourceText, ValuesDropped, WorldSize
+from easy_debug.schema.header import VERSION, Header, NumericSettings
 from easy_debug.schema.record import Record
 
 SomeEvent = TypeVar("SomeEvent", bound=Event)
 _PREFIX = np.frombuffer(codec.RECORD_PREFIX, np.uint64)[0]
+_EXTRA = np.frombuffer(codec.EXTRA_MARK, np.uint64)[0]
 _SCAN_BYTES = 4 << 20
 _DIGITS = 19
 # The columns of a span, which is a stretch of lines that are all records of one step.
+# COUNT leaves out the extra ones.
 STEP, START, STOP, COUNT = range(4)
 
 
@@ -34,13 +36,13 @@ def parse_header(data: bytes, where: str) -> Header:
         ) from None
 
 
-def _steps_of_lines(data: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return which lines are records, and their steps, without a Python call a line."""
+def _steps_of_lines(data: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return which lines are records, which are extra ones, and their steps, without a Python call a line."""
     heads = np.lib.stride_tricks.sliding_window_view(data, 8 + _DIGITS + 1)[starts]
     is_record = np.ascontiguousarray(heads[:, :8]).view(np.uint64)[:, 0] == _PREFIX
     negative = heads[:, 8] == ord("-")
     steps = np.zeros(len(starts), np.int64)
-    in_number = is_record.copy()
+    in_number, ends = is_record.copy(), starts + 8
     for column in range(8, heads.shape[1]):
         digit = heads[:, column].astype(np.int64) - ord("0")
         is_digit = (digit >= 0) & (digit <= 9)
@@ -48,7 +50,9 @@ def _steps_of_lines(data: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, n
         if not in_number.any():
             break
         steps = np.where(in_number & is_digit, steps * 10 + digit, steps)
-    return is_record, np.where(negative, -steps, steps)
+        ends += in_number
+    is_extra = np.lib.stride_tricks.sliding_window_view(data, 8)[ends].view(np.uint64)[:, 0] == _EXTRA
+    return is_record, is_extra, np.where(negative, -steps, steps)
 
 
 class Index:
@@ -109,10 +113,10 @@ class Index:
                 size *= 4
 
     def _scan_lines(self, data: bytes, size: int) -> np.ndarray:
-        array = np.frombuffer(data + bytes(32), np.uint8)
+        array = np.frombuffer(data + bytes(40), np.uint8)
         stops = np.flatnonzero(array[:size] == ord("\n")) + 1
         starts = np.concatenate([[0], stops[:-1]])
-        is_record, steps = _steps_of_lines(array, starts)
+        is_record, is_extra, steps = _steps_of_lines(array, starts)
         self._lines += len(starts)
         self._last_line = data[starts[-1] : size]
         for line in np.flatnonzero(~is_record):
@@ -128,7 +132,7 @@ class Index:
             steps[first_lines],
             starts[first_lines] + self._scanned,
             stops[last_lines] + self._scanned,
-            counts,
+            np.add.reduceat((~is_extra[records]).astype(np.int64), firsts),
         ]
         return np.stack(columns, axis=1)
 
@@ -219,3 +223,7 @@ class Index:
     def last_record(self) -> Record | None:
         records = list(self.read_spans(self.spans[-1:]))
         return records[-1] if records else None
+
+    def settings_of(self, record: Record) -> NumericSettings:
+        told = (event.settings for event in self.events(SettingsInForce) if event.number == record.settings)
+        return next(told, self.header.settings)

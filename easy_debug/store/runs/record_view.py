@@ -40,7 +40,7 @@ class RecordView:
 
     def __init__(self, record: Record, index: Index, call: Call | None = None):
         self.stored, self._call = StoredRecord(record, index), call
-        self.name, self.step, self.phase, self.source = record.name, record.step, record.role.value, record.source
+        self.name, self.step, self.phase, self.source = record.name, record.step, record.role.phase, record.source
         self.rank, self.attempt, self.call = index.rank, index.attempt, record.call
         only = record.leaves[0] if len(record.leaves) == 1 else None
         self.shape = only.tensor_shape if only else None
@@ -108,13 +108,14 @@ class RecordList(Sequence[RecordView]):
         self._stops = np.cumsum([span[0, COUNT] for _, span in spans], dtype=np.int64)
 
     def stored(self) -> Iterator[StoredRecord]:
+        """Yield the extra records too, which the sequence itself leaves out."""
         return (StoredRecord(record, index) for index, span in self._spans for record in index.read_spans(span))
 
     def __len__(self) -> int:
         return int(self._stops[-1]) if self._spans else 0
 
     def __iter__(self) -> Iterator[RecordView]:
-        return (RecordView(*stored) for stored in self.stored())
+        return (RecordView(*stored) for stored in self.stored() if not stored.record.extra)
 
     @overload
     def __getitem__(self, which: int) -> RecordView: ...

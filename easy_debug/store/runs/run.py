@@ -125,13 +125,22 @@ class Run:
     def hosts(self) -> list[str]:
         return sorted({index.header.host for index in self.indexes if index.header.host is not None})
 
-    @property
-    def steps(self) -> list[int]:
+    def _steps(self, with_extras: bool) -> list[int]:
         steps = np.empty(0, np.int64)
         for index in self.indexes:
-            if not np.array_equal(steps, index.spans[:, STEP]):
-                steps = np.union1d(steps, index.spans[:, STEP])
+            own = index.spans[:, STEP] if with_extras else index.spans[index.spans[:, COUNT] > 0, STEP]
+            if not np.array_equal(steps, own):
+                steps = np.union1d(steps, own)
         return steps.tolist()
+
+    @property
+    def steps(self) -> list[int]:
+        """A metric that is summed after the last step does not make another."""
+        return self._steps(with_extras=False) or self.steps_with_extras
+
+    @property
+    def steps_with_extras(self) -> list[int]:
+        return self._steps(with_extras=True)
 
     @property
     def absent_ranks(self) -> list[int]:
@@ -177,7 +186,8 @@ class Run:
                 return False
             return bool(name.search(record.name)) if isinstance(name, re.Pattern) else name in (None, record.name)
 
-        return list(filter(is_wanted, itertools.chain(selected, calls)))
+        listed = (RecordView(*stored) for stored in selected.stored()) if phases else selected
+        return list(filter(is_wanted, itertools.chain(listed, calls)))
 
     def __str__(self) -> str:
         steps = name_numbers("step", self.steps) if self.steps else "no steps"

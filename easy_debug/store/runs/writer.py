@@ -61,6 +61,10 @@ class Writer:
         self._index = os.open(self._index_path, os.O_WRONLY | os.O_APPEND)
         self.index_size = len(data)
 
+    @property
+    def is_busy(self) -> bool:
+        return self._lock._is_owned()  # type: ignore[attr-defined]
+
     def has_vanished(self) -> bool:
         """Whether the index was deleted or moved. Writing to it would go on succeeding."""
         return not os.access(self._index_path, os.F_OK)
@@ -164,6 +168,7 @@ class Writer:
             if record.role not in PASS_ROLES:
                 key = record.role, record.name
                 record.call = self._calls[key] = self._calls.get(key, -1) + 1
+            record.extra |= record.role.traits.extra
             self._append(record)
 
     def event(self, event: Event) -> None:

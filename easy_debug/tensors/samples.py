@@ -1,0 +1,83 @@
+"""A few elements of a weight, gradient or moment, at positions that only the shape of the whole decides."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from easy_debug.schema.layouts import FlatShard, Layout, MeshShard
+from easy_debug.schema.leaf import Leaf
+from easy_debug.tensors import dtypes, fingerprint
+from easy_debug.tensors.dense import Dense
+from easy_debug.tensors.shards import Region, shard_region
+
+COUNT = 256
+
+
+class Positions(NamedTuple):
+    """The samples that one rank holds, as positions in flattened tensors."""
+
+    in_whole: np.ndarray
+    in_shard: np.ndarray
+
+
+def _of_whole(size: int) -> np.ndarray:
+    """One in each of 256 equal stretches, so that none repeats and each shard has its share."""
+    if size <= COUNT:
+        return np.arange(size)
+    borders = np.array([size * number // COUNT for number in range(COUNT + 1)], np.uint64)
+    return (borders[:-1] + fingerprint.mix(np.arange(COUNT), fingerprint.SAMPLE_SALT) % np.diff(borders)).astype(
+        np.int64
+    )
+
+
+def _within(region: Region, whole: tuple[int, ...]) -> Positions:
+    chosen = _of_whole(math.prod(whole))
+    if not whole or not len(chosen):
+        return Positions(chosen, chosen)
+    local, is_held = np.zeros_like(chosen), np.ones(len(chosen), bool)
+    for index, held, size in zip(np.unravel_index(chosen, whole), region, whole):
+        place = np.full(size, -1)
+        place[fingerprint.as_array(held)] = np.arange(len(held))
+        is_held &= place[index] >= 0
+        local = local * len(held) + place[index]
+    return Positions(chosen[is_held], local[is_held])
+
+
+@functools.lru_cache(maxsize=4096)
+def positions(shape: tuple[int, ...], layout: Layout | None) -> Positions:
+    if isinstance(layout, MeshShard) and layout.coordinate is not None:
+        return _within(shard_region(layout), layout.shape)
+    if isinstance(layout, FlatShard):
+        chosen = _of_whole(math.prod(layout.shape))
+        held = chosen[(chosen >= layout.offset) & (chosen < layout.offset + math.prod(shape))]
+        return Positions(held, held - layout.offset)
+    chosen = _of_whole(math.prod(shape))
+    return Positions(chosen, chosen)
+
+
+def _code(leaf: Leaf) -> str:
+    return "<f8" if leaf.dtype == "float64" else "<f4"
+
+
+def can_sample(leaf: Leaf) -> bool:
+    return leaf.is_tensor and leaf.size > 0 and bool(dtypes.noise(leaf.dtype)) and "complex" not in leaf.dtype
+
+
+def encode(leaf: Leaf, values: np.ndarray) -> str:
+    return fingerprint.encode_numbers(values, _code(leaf))
+
+
+def take(leaf: Leaf, dense: Dense) -> str:
+    where = positions(leaf.shape, leaf.layout).in_shard
+    raw = dense.raw.take(where) if dense.raw.flags.c_contiguous else dense.raw.flat[where]
+    return encode(leaf, dtypes.decode(raw, dense.dtype))
+
+
+def decode(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions in the flattened whole, and the values there."""
+    where = positions(leaf.shape, leaf.layout).in_whole
+    return where, fingerprint.decode_numbers(leaf.samples, _code(leaf), len(where))
