@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 if TYPE_CHECKING:
+    from types import FrameType
+
     from torch import Tensor
     from torch.nn import Module
 
-    from easy_debug.schema.layouts import Axis, Layout
+    from easy_debug.schema.layouts import Axis, FlatShard, Layout
+
+    # A parameter, or the module and the key under which the model has it.
+    Which: TypeAlias = Tensor | tuple[Module, str]
 
 
 class Held(NamedTuple):
@@ -29,6 +34,29 @@ class Substitutes(NamedTuple):
     held: list[Held]
     # The parameters in the module tree that these stand for.
     replaced: list[Tensor]
+
+
+class Stretch(NamedTuple):
+    """Where an optimizer has a parameter, if it does not hold the parameter itself."""
+
+    parameter: Which
+    # What the optimizer holds. Its gradient and its moments are laid out as it is.
+    holder: Tensor
+    # For a flat holder: the elements that are this parameter's, and where they lie in the parameter.
+    cut: slice | None = None
+    layout: FlatShard | None = None
+    # Whether the holder is a copy, and not the parameter's own memory.
+    is_master: bool = True
+
+
+class Sink(NamedTuple):
+    """A tensor to which backward hands a parameter's gradient, if not to the parameter itself."""
+
+    parameter: Which
+    tensor: Tensor
+    # For a flat tensor: the elements that are this parameter's, and its shape.
+    cut: slice | None = None
+    shape: tuple[int, ...] = ()
 
 
 class Pass(NamedTuple):
@@ -54,8 +82,12 @@ class Job(Protocol):
         name: str,
         before: Callable[..., object] | None = None,
         after: Callable[..., object] | None = None,
+        failed: Callable[..., object] | None = None,
     ) -> None:
         """Call these around a function or method, with its arguments. `after` gets the result first."""
+
+    def when_imported(self, module: str, action: Callable[[Any], object]) -> None:
+        """Call back with a Python module once the job has imported it."""
 
     def override(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
         """Answer in a function's place."""
@@ -68,7 +100,21 @@ class Job(Protocol):
     def model_called(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Tell of a call of the model that does not go through `model(...)`."""
 
-    def model_returned(self, model: Module, output: Any) -> None: ...
+    def model_returned(self, model: Module, output: Any) -> None:
+        """The output is None if the call raised."""
+
+    def generation_begins(self, model: Module) -> None:
+        """Tell that the model's passes from here on are one call, which trains nothing."""
+
+    def generation_ends(self, model: Module, tokens: Tensor | None) -> None: ...
+
+    def step_is(self, count: int) -> None:
+        """Tell the framework's own number for the present step. Only the first time counts."""
+
+    def update_begins(self, optimizer: Any) -> None:
+        """Tell that all steps of optimizers from here on are one step of this one. If there is none, it is skipped."""
+
+    def update_ends(self, completed: bool = True) -> None: ...
 
     def before_update(self, optimizer: Any, skipped: bool = False) -> None:
         """Tell of a step that does not go through `optimizer.step()`. The gradients must be ready.
@@ -87,6 +133,8 @@ class Adapter:
 
     # The adapter is asked only once the job has imported this module.
     framework: str
+    # The name under which pip knows it, if it is not torch.
+    package: str = "torch"
     # The attribute under which the framework's wrapper holds the user's module.
     inner_attribute: str | None = None
     # The names of its tensor subclasses, which turn each op into ops on plain tensors.
@@ -94,6 +142,8 @@ class Adapter:
     # A collective that is called from a path with this in it is said to be made by `label`.
     source_folder: str | None = None
     label: str = ""
+    # Python packages that hold no model's code, so that a record's source line is sought further out.
+    plumbing: tuple[str, ...] = ()
 
     # Names
 
@@ -103,6 +153,18 @@ class Adapter:
 
     def enclosing(self, model: Module) -> Module | None:
         """Return a wrapper that was put around the model, and is calling it now."""
+        return None
+
+    def child_key(self, key: str, child: Module) -> str | None:
+        """Return the key that a child has in the whole model, where a part of the model numbers it anew."""
+        return None
+
+    def tied_name(self, model: Module, parameter: Tensor) -> str | None:
+        """Return the name of the parameter on another rank of which this one is a copy."""
+        return None
+
+    def calling_module(self, frame: FrameType) -> Module | None:
+        """Return the module for which a frame in `source_folder` makes a collective."""
         return None
 
     def made_class(self, kind: type) -> bool:
@@ -132,9 +194,19 @@ class Adapter:
         """Return the parameters under a module, or their gradients, if the framework keeps them elsewhere."""
         return None
 
-    def optimized_tensors(self, module: Module) -> Iterable[Tensor]:
-        """Yield what an optimizer may hold for this module, beside its present parameters."""
+    def stand_ins(self, module: Module, gradients: bool) -> Iterable[tuple[Tensor, Tensor, Layout | None]]:
+        """Yield parameters that the model still has, each with what really holds it or its gradient here."""
         return ()
+
+    def stretches(self, module: Module) -> Iterable[Stretch]:
+        return ()
+
+    def sinks(self, module: Module) -> Iterable[Sink]:
+        return ()
+
+    def fakes_gradient(self, attributes: Mapping[str, Any]) -> bool:
+        """Whether what backward has just handed to the parameter with these attributes is only a placeholder."""
+        return False
 
     def local_part(self, tensor: Tensor) -> tuple[Tensor, Layout | None] | None:
         """Return what this rank holds of a tensor subclass. This must not communicate."""
@@ -148,6 +220,10 @@ class Adapter:
 
     def optimizers(self, module: Module) -> Iterable[Any]:
         """Yield what updates this module's weights, if the framework holds that and the user does not."""
+        return ()
+
+    def members(self, optimizer: Any) -> Iterable[Any]:
+        """Yield the optimizers for which this one is only a container."""
         return ()
 
     def current_pass(self) -> Pass | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch.nn import Module
 
 from easy_debug.adapters import registry
-from easy_debug.adapters.interface import Held
+from easy_debug.adapters.interface import Held, Sink, Stretch
 from easy_debug.schema.layouts import Axis, Layout, Local
 
 
@@ -32,16 +33,13 @@ class Unwrapper:
 
     def __init__(self) -> None:
         self._attributes = [adapter.inner_attribute for adapter in registry.active("inner_attribute")]
-        self._adapters = registry.active("wrapped")
+        self._wrapped = registry.Question("wrapped")
 
     def _inner(self, module: Module) -> Module | None:
         for attribute in self._attributes:
             if attribute in module._modules:
                 return module._modules[attribute]
-        for adapter in self._adapters:
-            if (inner := adapter.wrapped(module)) is not None:
-                return inner
-        return None
+        return self._wrapped.first(module)
 
     def chain(self, module: Module) -> list[Module]:
         chain = [module]
@@ -58,7 +56,8 @@ class ModelTree:
 
     def __init__(self, model: Module):
         self.model = model
-        self._unwrapper = Unwrapper()
+        self._unwrapper, self._child_key = Unwrapper(), registry.Question("child_key")
+        self._substitute = registry.Question("substitutes")
         # A shared module comes once under each of its names.
         self.nodes: list[Node] = []
         self._visit(model, "", set())
@@ -71,72 +70,108 @@ class ModelTree:
         ancestors.add(id(chain[-1]))
         for key, child in chain[-1]._modules.items():
             if child is not None:
-                self._visit(child, join(name, key), ancestors)
+                self._visit(child, join(name, self._child_key.first(key, child) or key), ancestors)
         ancestors.remove(id(chain[-1]))
 
     def modules(self) -> Iterator[Module]:
         """Yield all modules, wrappers included."""
         return (module for node in self.nodes for module in node.chain)
 
+    @functools.cached_property
     def _modules_and_enclosing(self) -> list[Module]:
-        outer = [adapter.enclosing(self.model) for adapter in registry.active("enclosing")]
-        return [*(module for module in outer if module is not None), *self.modules()]
+        return [*registry.Question("enclosing").all(self.model), *self.modules()]
+
+    def _ask_all(self, member: str, *arguments: Any) -> list[Any]:
+        """Return all that the adapters yield for any module."""
+        question = registry.Question(member)
+        return [item for module in self._modules_and_enclosing for item in question.items(module, *arguments)]
 
     def groups(self) -> dict[Axis, Sequence[int]]:
         """Return this rank's group along each known axis. The outermost module that tells one decides."""
-        adapters = registry.active("groups")
-        claims = [
-            claim
-            for module in self._modules_and_enclosing()
-            for a in adapters
-            for claim in a.groups(module).items()
-        ]
+        question = registry.Question("groups")
+        answers = [groups for module in self._modules_and_enclosing for groups in question.all(module)]
+        claims = [claim for groups in answers for claim in groups.items()]
         data = set(next((ranks for axis, ranks in claims if axis is Axis.DATA), ()))
-        # Groups of different axes share only this rank. One that shares more is the data axis, seen by another.
-        return {axis: ranks for axis, ranks in reversed(claims) if axis is Axis.DATA or len(data & set(ranks)) < 2}
+        # A tensor group shares only this rank with the data group. One that shares more is the data axis, seen by another.
+        return {
+            axis: ranks
+            for axis, ranks in reversed(claims)
+            if axis is not Axis.TENSOR or len(data & set(ranks)) < 2
+        }
 
     def layouts(self) -> dict[int, Layout]:
         """Return the layouts that wrappers declare, by the id of the parameter or buffer."""
-        adapters = registry.active("layouts")
-        modules = self._modules_and_enclosing()
-        return {id(tensor): layout for module in modules for a in adapters for tensor, layout in a.layouts(module)}
+        return {id(tensor): layout for tensor, layout in self._ask_all("layouts")}
 
     def optimizers(self) -> list[Any]:
-        adapters = registry.active("optimizers")
-        return [
-            found for module in self._modules_and_enclosing() for a in adapters for found in a.optimizers(module)
-        ]
+        return self._ask_all("optimizers")
+
+    @functools.cached_property
+    def _names(self) -> dict[int | tuple[int, str], str]:
+        """The first name of each parameter, by its id, and by its module's id and its key there."""
+        names: dict[int | tuple[int, str], str] = {}
+        tied_name = registry.Question("tied_name")
+        for node in self.nodes:
+            for key, parameter in _own_parameters(node):
+                name = tied_name.first(self.nodes[0].core, parameter) or join(node.name, key)
+                names.setdefault((id(node.core), key), names.setdefault(id(parameter), name))
+        return names
+
+    def name_of(self, which: Any) -> str | None:
+        """Take a parameter, or a module and a key. The module need not hold a parameter there just now."""
+        if not isinstance(which, tuple):
+            return self._names.get(id(which))
+        module, key = which
+        return self._names.get((id(module), key)) or join(self.module_names.get(id(module), ""), key)
+
+    @functools.cached_property
+    def module_names(self) -> dict[int, str]:
+        """The first name of each module and wrapper, by its id."""
+        return {id(module): node.name for node in reversed(self.nodes) for module in node.chain}
+
+    def _by_name(self, member: str) -> list[tuple[str, Any]]:
+        return [(name, item) for item in self._ask_all(member) if (name := self.name_of(item.parameter))]
+
+    @functools.cached_property
+    def stretches(self) -> list[tuple[str, Stretch]]:
+        return self._by_name("stretches")
+
+    def sinks(self) -> list[tuple[str, Sink]]:
+        """Return each tensor to which backward hands a parameter's gradient."""
+        sinks = dict(self._by_name("sinks"))
+        for name, _, _, parameter in self.parameters():
+            if parameter is not None and name not in sinks:
+                sinks[name] = Sink(parameter, parameter)
+        return list(sinks.items())
 
     def parameter_ids(self) -> set[int]:
         """Return the ids of all tensors that an optimizer of this model may hold."""
-        adapters = registry.active("optimized_tensors")
-        ids: set[int] = set()
-        for module in self.modules():
-            ids.update(id(parameter) for parameter in module._parameters.values() if parameter is not None)
-            ids.update(id(tensor) for adapter in adapters for tensor in adapter.optimized_tensors(module))
-        return ids
+        ids = {id(parameter) for module in self.modules() for _, parameter in module._parameters.items()}
+        ids.update(id(stretch.holder) for _, stretch in self.stretches)
+        return ids - {id(None)}
 
     def _substitutes(self, node: Node, gradients: bool, replaced: set[int]) -> Iterator[Held]:
-        for adapter in registry.active("substitutes"):
-            for module in node.chain:
-                if found := adapter.substitutes(module, gradients):
-                    replaced.update(map(id, found.replaced))
-                    for held in found.held:
-                        yield held._replace(name=join(node.name, self._unwrapper.plain_name(held.name)))
+        for module in node.chain:
+            for found in self._substitute.all(module, gradients):
+                replaced.update(map(id, found.replaced))
+                for held in found.held:
+                    yield held._replace(name=join(node.name, self._unwrapper.plain_name(held.name)))
 
     def parameters(self, gradients: bool = False) -> list[Held]:
         """Return each parameter, or its gradient, once. A tied one has its first name."""
         found: dict[str, Held] = {}
         seen: set[int] = set()
+        stand_ins = {id(parameter): rest for parameter, *rest in self._ask_all("stand_ins", gradients)}
         for node in self.nodes:
             found.update((held.name, held) for held in self._substitutes(node, gradients, seen))
-            for name, parameter in _own_parameters(node):
+            for _, parameter in _own_parameters(node):
+                name = self._names[id(parameter)]
                 if id(parameter) in seen or name in found:
                     continue
                 seen.add(id(parameter))
-                tensor = parameter.grad if gradients else parameter
+                tensor, layout = stand_ins.get(id(parameter)) or (parameter.grad if gradients else parameter, None)
                 if tensor is not None:
-                    found[name] = Held(name, tensor, None, parameter)
+                    found[name] = Held(name, tensor, layout, parameter)
         return list(found.values())
 
     def parameter_names(self) -> set[str]:
@@ -149,9 +184,9 @@ class ModelTree:
         replaced: set[int] = set()
         for node in self.nodes:
             list(self._substitutes(node, False, replaced))
-            for name, parameter in _own_parameters(node):
+            for key, parameter in _own_parameters(node):
                 if id(parameter) not in replaced:
-                    names.setdefault(id(parameter), []).append(name)
+                    names.setdefault(id(parameter), []).append(join(node.name, key))
         return {first: others for first, *others in names.values() if others}
 
     def buffers(self) -> Iterator[Held]:
@@ -166,7 +201,7 @@ class ModelTree:
 def _own_parameters(node: Node) -> Iterator[tuple[str, torch.Tensor]]:
     for key, parameter in node.core._parameters.items():
         if parameter is not None and not torch.nn.parameter.is_lazy(parameter):
-            yield join(node.name, key), parameter
+            yield key, parameter
 
 
 def _keeps_own_statistics(module: Module) -> bool:

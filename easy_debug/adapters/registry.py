@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 from easy_debug.adapters.interface import Adapter, Pass
+from easy_debug.base.listeners import Listeners
 from easy_debug.base.plugins import classes_in
 from easy_debug.schema.layouts import Layout
+
+# Called with an adapter and the exception that it raised, most likely on a version of its framework that is new to it.
+failed = Listeners()
 
 
 @functools.cache
@@ -26,6 +32,32 @@ def overriding(member: str) -> list[Adapter]:
 def active(member: str) -> list[Adapter]:
     """Return the adapters of imported frameworks that have something to say on a member of the interface."""
     return [adapter for adapter in overriding(member) if adapter.framework in sys.modules]
+
+
+class Question:
+    """Asks all active adapters one thing. One that fails is reported, and counts as silent."""
+
+    def __init__(self, member: str):
+        self._asked = [(adapter, getattr(adapter, member)) for adapter in active(member)]
+
+    def all(self, *arguments: Any, each_is_many: bool = False) -> list[Any]:
+        answers: list[Any] = []
+        for adapter, ask in self._asked:
+            try:
+                answer: Iterable[Any] | None = ask(*arguments)
+                if answer is not None:
+                    answers += answer if each_is_many else [answer]
+            except Exception as error:
+                if not failed:
+                    raise
+                failed.call(adapter, error)
+        return answers
+
+    def items(self, *arguments: Any) -> list[Any]:
+        return self.all(*arguments, each_is_many=True)
+
+    def first(self, *arguments: Any) -> Any:
+        return next(iter(self.all(*arguments)), None) if self._asked else None
 
 
 def local_part(tensor: Any) -> tuple[Any, Layout | None]:
@@ -59,12 +91,11 @@ def class_name(kind: type) -> str:
 
 
 def hides_inside(module: Any) -> bool:
-    return any(adapter.hides_inside(module) for adapter in active("hides_inside"))
+    return any(Question("hides_inside").all(module))
 
 
 def current_pass() -> Pass:
-    passes = [found for adapter in active("current_pass") if (found := adapter.current_pass())]
-    return max(passes, key=lambda found: found.is_rehearsal, default=Pass())
+    return max(Question("current_pass").all(), key=lambda found: found.is_rehearsal, default=Pass())
 
 
 @functools.cache
@@ -72,3 +103,15 @@ def caller_label(path: str) -> str | None:
     """Return the framework that a source file belongs to."""
     adapters = overriding("source_folder")
     return next((adapter.label for adapter in adapters if f"/{adapter.source_folder}/" in path), None)
+
+
+def calling_module(frame: FrameType) -> Any:
+    """Return the module for which a framework's frame makes a collective."""
+    label = caller_label(frame.f_code.co_filename)
+    is_asked = any(adapter.label == label for adapter in overriding("calling_module"))
+    return Question("calling_module").first(frame) if is_asked else None
+
+
+@functools.cache
+def plumbing() -> frozenset[str]:
+    return frozenset(package for adapter in all_adapters() for package in adapter.plumbing)

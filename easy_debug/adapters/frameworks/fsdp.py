@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
-from easy_debug.adapters.interface import Adapter, Held, Substitutes
+from easy_debug.adapters.interface import Adapter, Held, Sink, Stretch, Substitutes
 from easy_debug.device.isolation import unobserved
 from easy_debug.schema.layouts import Axis, FlatShard
 
@@ -27,10 +29,6 @@ class Fsdp(Adapter):
         groups = _parameter_groups(module)
         return {Axis.DATA: _mesh_ranks(groups[0].mesh_info.mesh)} if groups else {}
 
-    def optimized_tensors(self, module: Any) -> Iterator[Any]:
-        # During a pass, FSDP2 puts whole parameters in the place of those that the optimizer has.
-        return (held.sharded_param for group in _parameter_groups(module) for held in group.fsdp_params)
-
     def substitutes(self, module: Any, gradients: bool) -> Substitutes | None:
         if _INNER not in module._modules or module._handle is None:
             return None
@@ -38,6 +36,45 @@ class Fsdp(Adapter):
         shard = module._handle.sharded_grad if gradients else getattr(flat, "_local_shard", flat.data)
         held = [] if shard is None else list(_stretches(flat, shard.detach()))
         return Substitutes(held, [flat, *(flat._params or ())])
+
+    def stretches(self, module: Any) -> Iterator[Stretch]:
+        # During a pass, FSDP2 puts whole parameters in the place of those that the optimizer has.
+        for group in _parameter_groups(module):
+            yield from (Stretch(_slot(held), held.sharded_param, is_master=False) for held in group.fsdp_params)
+        if _INNER not in module._modules or module._handle is None:
+            return
+        flat = module._handle.flat_param
+        for number, (owner, info) in enumerate(zip(flat._param_infos, flat._shard_param_infos)):
+            if info.in_shard:
+                # With `use_orig_params`, the optimizer holds this rank's stretch of each parameter.
+                holder, start = (flat._params[number], 0) if flat._params else (flat, info.offset_in_shard)
+                layout = FlatShard(tuple(flat._shapes[number]), info.intra_param_start_idx)
+                cut = slice(start, start + info.numel_in_shard)
+                yield Stretch((owner.module, owner.param_name), holder, cut, layout, is_master=False)
+
+    def sinks(self, module: Any) -> Iterator[Sink]:
+        for group in _parameter_groups(module):
+            # The whole parameter is made by the first pass, and then kept.
+            gathered = (held for held in group.fsdp_params if hasattr(held, "_unsharded_param"))
+            yield from (Sink(_slot(held), held._unsharded_param) for held in gathered)
+        if _INNER not in module._modules or module._handle is None:
+            return
+        flat = module._handle.flat_param
+        stops = itertools.accumulate(flat._numels_with_padding)
+        stops_of_parameters = [stop for stop, is_padding in zip(stops, flat._is_padding_mask) if not is_padding]
+        for owner, shape, stop in zip(flat._param_infos, flat._shapes, stops_of_parameters):
+            yield Sink((owner.module, owner.param_name), flat, slice(stop - shape.numel(), stop), tuple(shape))
+
+    def calling_module(self, frame: FrameType) -> Any:
+        # FSDP2 works in methods of a group of parameters, and FSDP1 in methods of a handle.
+        caller: Any = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        if hasattr(caller, "fsdp_params"):
+            return caller.modules[0]
+        return getattr(caller, "_fully_sharded_module", None)
+
+
+def _slot(held: Any) -> tuple[Any, str]:
+    return held._module_info.module, held._module_info.param_name
 
 
 def _stretches(flat: Any, shard: Any) -> Iterator[Held]:

@@ -1,0 +1,53 @@
+"""What an optimizer holds, behind whatever wraps it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from easy_debug.adapters import registry
+from easy_debug.device.isolation import unobserved
+
+
+def plain_optimizer(optimizer: Any) -> Any:
+    """Return the optimizer inside wrappers, such as Accelerate's, which run no hooks themselves."""
+    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def members(optimizer: Any) -> list[Any]:
+    """Return the optimizers whose steps count when this one steps."""
+    optimizer = plain_optimizer(optimizer)
+    return registry.Question("members").items(optimizer) or [optimizer]
+
+
+def held_parameters(optimizer: Any) -> list[torch.Tensor]:
+    """An optimizer that is still being built has no groups."""
+    return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
+
+
+def states(optimizer: Any) -> dict[int, dict[Any, Any]]:
+    """Return the state of each held tensor by its id. A wrapper may leave that to an optimizer inside."""
+    attributes = [
+        inner for value in vars(optimizer).values() for inner in (value if type(value) is list else [value])
+    ]
+    keepers = [*(inner for inner in attributes if isinstance(inner, torch.optim.Optimizer)), optimizer]
+    found: dict[int, dict[Any, Any]] = {}
+    for keeper in keepers:
+        for held, state in getattr(keeper, "state", {}).items():
+            if isinstance(state, dict):
+                found[id(held)] = found.get(id(held), {}) | state
+    return found
+
+
+@unobserved
+def _is_zero(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.count_nonzero()
+
+
+def has_gradient(optimizer: Any) -> bool:
+    """Whether any gradient is not zero. This waits for an accelerator."""
+    gradients = (held.grad for held in held_parameters(optimizer) if held.grad is not None)
+    return not all(_is_zero(registry.local_part(gradient)[0]) for gradient in gradients)
