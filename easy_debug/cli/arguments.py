@@ -101,6 +101,12 @@ def _add_compare(commands: Any) -> None:
     parser.add_argument(
         "--rename", metavar="PATTERN=NAME", action="append", help="replace this in the source's names"
     )
+    parser.add_argument(
+        "--step-offset",
+        type=int,
+        metavar="N",
+        help="the source's step 0 is the baseline's step N; by default, as a trainer counted",
+    )
     _judging(parser)
 
 
@@ -120,6 +126,11 @@ def _add_run(commands: Any) -> None:
     parser.add_argument("--run-id", metavar="NAME", help="as EASY_DUMP_RUN_ID")
     parser.add_argument("--on-nonfinite", choices=("record", "raise"), default="record")
     parser.add_argument("--ops", action="store_true", help="record each operator too")
+    parser.add_argument(
+        "--inside-compiled",
+        action="store_true",
+        help="record modules inside torch.compile too; this changes what is fused",
+    )
     parser.add_argument("--no-collectives", action="store_true", help="do not log collectives")
     parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module, as with python -m")
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARG...]")
@@ -182,7 +193,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
     merge.add_argument("--run-id", metavar="NAME", help="join hosts that could not agree on an id")
     _filters(merge, names=False)
 
-    arguments, unknown = parser.parse_known_args(argv)
+    # DeepSpeed's launcher and torch's older one put this before all else. It is meant for the script.
+    from_launcher = argv[:1] if argv and re.fullmatch(r"--local[_-]rank=\d+", argv[0]) else []
+    arguments, unknown = parser.parse_known_args(argv[len(from_launcher) :])
+    arguments.from_launcher = from_launcher
     chosen = commands.choices[arguments.command]
     flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
     if flags or (unknown and not hasattr(arguments, "paths")):

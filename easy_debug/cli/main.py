@@ -24,13 +24,17 @@ def _fail(message: str, as_json: bool) -> int:
     complain(message)
     if as_json:
         empty = {"schema": 1, "verdict": "inconclusive", "compared": 0, "first": None, "findings": []}
-        print(json.dumps(empty | {"warnings": [message], "differences": 0, "first_inexact": None, "notes": []}))
+        print(
+            json.dumps(
+                empty | {"warnings": [message], "differences": 0, "first_inexact": None, "notes": [], "checks": []}
+            )
+        )
     return INCONCLUSIVE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
-    as_json = "--json" in argv and argv[0] != "run"
+    as_json = "--json" in argv and "run" not in argv[: 1 + argv[0].startswith("--local")]
     try:
         arguments = parse(argv)
     except EasyDebugError as error:

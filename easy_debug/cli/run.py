@@ -18,7 +18,7 @@ from easy_debug import config
 from easy_debug.base.errors import EasyDebugError, not_found
 from easy_debug.base.selection import parse_pattern
 from easy_debug.base.text import escape
-from easy_debug.capture.unchanged_script import as_main, start
+from easy_debug.capture.unchanged_script import as_main, start, subprocesses
 from easy_debug.interactive.console import write_whole
 from easy_debug.ranks.job import job
 from easy_debug.schema.roles import parse_phases
@@ -42,16 +42,22 @@ def prepare(arguments: argparse.Namespace) -> Callable[[], int]:
     words = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
     if not words:
         raise EasyDebugError("run needs a script, or -m and a module. See `easy-debug run --help`.")
+    words = [words[0], *arguments.from_launcher, *words[1:]]
     if not arguments.module and not os.path.exists(words[0]):
         raise not_found(words[0])
     request = start.Request(
-        parse_phases(arguments.phases), arguments.on_nonfinite, arguments.ops, not arguments.no_collectives
+        parse_phases(arguments.phases),
+        arguments.on_nonfinite,
+        arguments.ops,
+        not arguments.no_collectives,
+        arguments.inside_compiled,
     )
     _set_environment(arguments)
     as_main.set_search_path(words[0], arguments.module)
     if arguments.module and importlib.util.find_spec(words[0].partition(".")[0]) is None:
         raise EasyDebugError(f"there is no module named {words[0]}. Check the name and the working directory.")
     start.start(request)
+    subprocesses.pass_on(request)
     return functools.partial(_launch, words, arguments.module)
 
 

@@ -69,12 +69,6 @@ def devices_in_use() -> list[int]:
     return [cuda.current_device()] if cuda.is_initialized() else []
 
 
-def uses_tf32() -> bool:
-    matmul = _torch().backends.cuda.matmul
-    precision = getattr(matmul, "fp32_precision", None)
-    return matmul.allow_tf32 if precision is None else precision == "tf32"
-
-
 def multiplies_halves_into_float32(tensor: Any) -> bool:
     """Whether `mm(out_dtype=)` can take this 16-bit tensor as it is."""
     return tensor.is_cuda and hasattr(_torch().ops.aten.mm, "dtype")

@@ -62,6 +62,12 @@ def _from_launcher() -> Identity:
     return Identity()
 
 
+def rank_variables() -> tuple[str, ...]:
+    return tuple(
+        map(config.variable, ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "SLURM_STEP_ID"))
+    )
+
+
 def set_parent(parent: Identity) -> None:
     global _parent, _last_group
     _parent, _last_group = parent, None

@@ -23,6 +23,8 @@ class _Job:
         self.steps_set = 0
         # The run in which a watcher, and not set_step, last moved the step.
         self._counted_in: Any = None
+        # The framework's number for our step 0, and `steps_set` when it told us.
+        self._offset: tuple[int, int] | None = None
         self.chosen: str | None = None
         self.generation = 0
         self._agreed: tuple[Any, str, bool] | None = None
@@ -68,12 +70,22 @@ class _Job:
     def count_step(self, step: int) -> None:
         self.step, self._counted_in = max(self.step, step), self._run()
 
+    def note_frameworks_step(self, count: int) -> None:
+        self._offset = self._offset or (count - self.step, self.steps_set)
+
+    @property
+    def step_offset(self) -> int | None:
+        """A script that goes on to set the steps itself has numbered them as it wants."""
+        if self._offset is None:
+            return None
+        return self._offset[0] if self._offset[1] == self.steps_set else 0
+
     def forget_other_runs_steps(self) -> None:
         if self._counted_in and self._counted_in != self._run():
             self.step, self._counted_in = 0, None
 
     def reset_run_id(self) -> None:
-        self.chosen = self._agreed = self._parents_id = self._folder = None
+        self.chosen = self._agreed = self._parents_id = self._folder = self._offset = None
         self.generation += 1
         config.set_home(None)
         self.forget_other_runs_steps()

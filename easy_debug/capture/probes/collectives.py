@@ -18,23 +18,28 @@ from easy_debug import config
 from easy_debug.adapters import registry
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.selection import pack_numbers, selects
+from easy_debug.capture.probes import watched_models
 from easy_debug.capture.probes.c10d_ops import C10dOp, available_ops
 from easy_debug.capture.probes.collective_watchdog import Watchdog
 from easy_debug.capture.probes.watcher import Watcher
 from easy_debug.capture.recording import environment, failures, lifetime
 from easy_debug.capture.recording.recorder import Value
 from easy_debug.capture.recording.session import Session, wants
+from easy_debug.capture.runtime import autograd
 from easy_debug.capture.runtime.attachments import Attachments, OpObserver
 from easy_debug.capture.runtime.clock import Clock
+from easy_debug.device import accelerator
 from easy_debug.ranks.job import job
 from easy_debug.schema.collectives import Call
 from easy_debug.schema.levels import Level, parse_level
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
-from easy_debug.tensors.torch_tensors import dtype_name
+from easy_debug.tensors.torch_tensors import dtype_name, is_ordinary
 
 _BACKWARD = "the backward pass"
 _FRAMES, _MOST_SHAPES = 3, 16
+# A call that sends and receives no more than this has its values recorded unasked.
+_MOST_ELEMENTS = 256
 _active: CollectiveWatcher | None = None
 
 
@@ -143,8 +148,10 @@ class CollectiveWatcher(Watcher):
         watchdog = None if self._paused else self.open_log()
         if watchdog is None:
             return None
-        _add_caller(call, watchdog.session)
-        record_result = _record_values(watchdog.session, self.level, op, call, args) if self.level else None
+        is_users = _add_caller(call, watchdog.session)
+        record_result = None
+        if self.level or (is_users and _is_small(op, args)):
+            record_result = _record_values(watchdog.session, self.level, op, call, args)
         if op.shared is not None:
             call.shapes = tuple([tuple(tensor.shape) for tensor in tensors[:_MOST_SHAPES]])
             call.dtypes = tuple([dtype_name(tensor.dtype) for tensor in tensors[:_MOST_SHAPES]])
@@ -153,13 +160,24 @@ class CollectiveWatcher(Watcher):
         )
 
 
+def _is_small(op: C10dOp, args: tuple[Any, ...]) -> bool:
+    tensors = [*op.tensors(args, op.sent), *op.tensors(args, op.received)]
+    # Bytes are a pickle, or a random generator's state.
+    is_readable = all(is_ordinary(each) and each.dtype is not torch.uint8 for each in tensors)
+    return (
+        is_readable
+        and 0 < sum(each.numel() for each in tensors) <= 2 * _MOST_ELEMENTS
+        and not (tensors and accelerator.is_capturing(tensors[0]))
+    )
+
+
 def _record_values(
-    session: Session, level: Level, op: C10dOp, call: Call, args: tuple[Any, ...]
+    session: Session, level: Level | None, op: C10dOp, call: Call, args: tuple[Any, ...]
 ) -> Callable[[], None] | None:
-    """Record what goes in, and return what records what comes out."""
+    """Record what goes in, and return what records what comes out. Without a level, the user did not ask for it."""
     if not (wants(session.settings, session.me, call.step) and session.settings.wants_name(op.name)):
         return None
-    if op.reduces and call.reduce is None:
+    if level and op.reduces and call.reduce is None:
         failures.warn_once(
             "reduce", "this torch does not say how a collective reduces; checking sums needs a newer one"
         )
@@ -169,7 +187,9 @@ def _record_values(
         role=Role.COLLECTIVE,
         name=op.name,
         source=call.source,
-        level=level,
+        level=level or Level.TENSOR,
+        extra=level is None,
+        incidental=level is None,
         number=call.number,
         group=call.group,
         members=call.members,
@@ -198,12 +218,19 @@ def _caller_label(path: str) -> str | None:
     return registry.caller_label(path) or (_BACKWARD if "/autograd/" in path else None)
 
 
-def _add_caller(call: Call, session: Session) -> None:
-    """Add the user's innermost frames, and the part of torch that made the call for them."""
+def _add_caller(call: Call, session: Session) -> bool:
+    """Add the user's innermost frames, and the part of torch that made the call for them.
+
+    Return whether the tensors are the user's own, and not those in which torch sends an object.
+    """
     frame: FrameType | None = sys._getframe(3)
-    user = environment.user_frame(frame)
-    while frame is not None and frame is not user and call.by is None:
-        call.by = _caller_label(frame.f_code.co_filename)
+    user, sends_object = environment.user_frame(frame), False
+    while frame is not None and frame is not user and call.module is None:
+        if label := _caller_label(frame.f_code.co_filename):
+            call.by = call.by or label
+            module = registry.calling_module(frame)
+            call.module = None if module is None else watched_models.name_of(module)
+        sends_object = sends_object or "_object" in frame.f_code.co_name
         frame = frame.f_back
     stack: list[str] = []
     while user is not None and len(stack) < _FRAMES:
@@ -213,6 +240,7 @@ def _add_caller(call: Call, session: Session) -> None:
         call.stack, call.source = tuple(stack), stack[0]
     else:  # Autograd's own thread has no frames.
         call.by = call.by or _BACKWARD
+    return call.by is None and not sends_object and not autograd.is_recomputing()
 
 
 def start_watching() -> CollectiveWatcher:
@@ -225,7 +253,7 @@ def start_watching() -> CollectiveWatcher:
 def watch_collectives(*, level: str | None = None) -> Watcher:
     """Log each collective and point-to-point call, if ENABLE_EASY_DUMP is on. All ranks call this at the same point.
 
-    At the level "tensor" or "fingerprint", what goes into and comes out of each call is recorded too.
+    What goes into and comes out of a small call is recorded too, and at "tensor" or "fingerprint" that of each.
     """
     chosen = None if level is None else parse_level(level)
     if not config.enabled():

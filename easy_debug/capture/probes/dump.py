@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from easy_debug import config
 from easy_debug.base.selection import Selection, pack_numbers, selects
-from easy_debug.capture.recording import environment, gaps, lifetime
+from easy_debug.capture.recording import gaps, lifetime
 from easy_debug.capture.recording.failures import failed
 from easy_debug.capture.recording.recorder import Draft
 from easy_debug.capture.recording.session import wants
@@ -70,7 +70,6 @@ def dump(
         function=caller.function,
         layout=_declared_layout(layout, group),
         ranks=None if only is None else only.text,
-        arithmetic=environment.coarse_arithmetic(),
         level=settings.level if level is None else parse_level(level),
         leaves=[],
     )
@@ -78,6 +77,7 @@ def dump(
     try:
         session = lifetime.current(settings, me)
         record.source, record.source_variant = session.source_at(caller.path, caller.line)
+        session.stamp(record)
         value = value if value_formatter is None else value_formatter(value)
         return session.recorder.dump(record, value, label="_".join([caller.function.strip("<>"), *words]))
     except Exception as error:

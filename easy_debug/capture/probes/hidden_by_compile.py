@@ -15,7 +15,7 @@ from easy_debug.schema.events import Note
 
 _HIDES_MODULES = (
     "torch.compile hides {} from watch(), so the inputs, outputs and gradients of the modules in there are not "
-    "recorded. To record them, run once with TORCHDYNAMO_DISABLE=1, or call easy_dump in the compiled code."
+    "recorded. To record them, use run --inside-compiled, or run once with TORCHDYNAMO_DISABLE=1."
 )
 
 
@@ -23,13 +23,14 @@ def was_traced(sites: ModuleSites) -> bool:
     return bool(traced_classes) and any(site.kind.__name__ in traced_classes for site in sites)
 
 
-def note_hidden_modules(session: Session, sites: ModuleSites) -> None:
-    """The model's own state and gradients are recorded, so this is only a warning."""
-    hidden = sites.hidden or ([""] if was_traced(sites) else [])
-    if hidden:
+def note_hidden_modules(session: Session, sites: ModuleSites) -> tuple[list[str], list[str]]:
+    """Return the facts `hidden` and `unseen`. The model's own state and gradients are recorded, so this only warns."""
+    unseen = [sites.prefix] if was_traced(sites) and not sites.hidden else []
+    if hidden := sites.hidden or unseen:
         text = _HIDES_MODULES.format(some([name or "the model" for name in hidden]))
         warn_once(text, text)
         session.say_once(Note(text))
+    return list(sites.hidden), unseen
 
 
 def _mark(what: str, cause: str) -> None:

@@ -42,11 +42,13 @@ Callback = Callable[[ModuleSite, Any, Any], None]
 
 class ModuleSites:
     def __init__(self, prefix: str, on_model: Callback, on_input: Callback, on_output: Callback):
-        self._prefix = prefix
+        self.prefix = prefix
         self._on_model, self._on_input, self._on_output = on_model, on_input, on_output
         self._sites: dict[int, ModuleSite] = {}
         # The names of the modules inside which nothing can be seen.
         self.hidden: list[str] = []
+        # Of all modules and wrappers by their ids, hooked or not. They lack the prefix, which ranks may not share.
+        self.names: dict[int, str] = {}
 
     def __iter__(self) -> Iterator[ModuleSite]:
         return iter(self._sites.values())
@@ -72,16 +74,17 @@ class ModuleSites:
             opaque = list(filter(registry.hides_inside, node.chain))
             if opaque:
                 target, inside = opaque[0], f"{node.name}." if node.name else ""
-                self.hidden.append(join(self._prefix, node.name))
+                self.hidden.append(join(self.prefix, node.name))
             if not any(adapter.refuses_hooks(target) for adapter in refusing):
                 yield node, target
 
     def update(self, tree: ModelTree) -> None:
         old, self._sites = self._sites, {}
+        self.names = tree.module_names
         for node, target in self._visible(tree):
             if id(target) in self._sites:
                 continue
-            name = join(self._prefix, node.name)
+            name = join(self.prefix, node.name)
             site = old.get(id(target))
             is_current = site is not None and site.module() is target and site.name == name
             if site is not None and is_current and all(hook.keep_place() for hook in site.hooks):
@@ -102,6 +105,13 @@ class ModuleSites:
         site.hooks.append(hooks.before_module(target, place(Role.INPUT, name), on_input))
         site.hooks.append(hooks.after_module(target, place(Role.OUTPUT, name), on_output))
         return site
+
+    def carry(self, cargo: object) -> None:
+        """Let the model own something."""
+        for site in self:
+            if site.is_root:
+                site.hooks[0].carry(cargo)
+            return
 
     def remove(self) -> None:
         sites, self._sites = self._sites, {}

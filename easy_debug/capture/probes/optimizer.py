@@ -1,27 +1,36 @@
-"""What an optimizer is given and set to when it steps."""
+"""What an optimizer is given, holds and is set to when it steps."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from msgspec import structs
 
-from easy_debug.adapters.interface import Held
+from easy_debug.adapters import holdings
+from easy_debug.adapters.interface import Held, Stretch
 from easy_debug.adapters.model import ModelTree
 from easy_debug.base.text import count
-from easy_debug.capture.probes.model_state import Named
-from easy_debug.capture.probes.watched_models import WatchedModel, open_watchers
+from easy_debug.capture.probes.model_state import ModelState
+from easy_debug.capture.probes.producers import new_descent
+from easy_debug.capture.probes.step_records import Named, StepRecords
 from easy_debug.capture.recording.recorder import Value
-from easy_debug.capture.recording.session import Session
-from easy_debug.capture.runtime.updates import held_parameters
-from easy_debug.schema.events import Note
+from easy_debug.capture.runtime.clock import Update
+from easy_debug.schema.events import Note, OptimizerFacts
+from easy_debug.schema.layouts import Axis, FlatShard, MeshShard, Replicated
+from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
 from easy_debug.tensors.torch_tensors import is_ordinary
 from easy_debug.tensors.trees import walk
 
+_numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_next_number = itertools.count()
 
-def unscaled(gradient: torch.Tensor, optimizer: Any) -> torch.Tensor:
+
+def _unscaled(gradient: torch.Tensor, optimizer: Any) -> torch.Tensor:
     """A fused optimizer is handed gradients that still carry the loss scale."""
     scale = getattr(optimizer, "grad_scale", None)
     if scale is None:
@@ -29,20 +38,21 @@ def unscaled(gradient: torch.Tensor, optimizer: Any) -> torch.Tensor:
     return gradient.detach() / (scale if is_ordinary(gradient) else float(scale))
 
 
-def gradients(tree: ModelTree, optimizer: Any, one_of_several: bool) -> Iterator[Held]:
-    """Yield the model's gradients. Where it has several optimizers, each gives those of its own parameters."""
-    own = set(map(id, held_parameters(optimizer))) if one_of_several else None
-    for held in tree.parameters(gradients=True):
-        if own is None or held.parameter is None or id(held.parameter) in own:
-            yield held._replace(tensor=unscaled(held.tensor, optimizer))
+def _cut(stretch: Stretch, tensor: torch.Tensor) -> torch.Tensor:
+    """Return the parameter's part of a tensor that is laid out as the holder is."""
+    if stretch.cut is None:
+        return tensor
+    part = tensor.detach().view(-1)[stretch.cut]
+    # Without a layout, all of the parameter is here.
+    return part if stretch.layout else part.view(stretch.parameter.shape)  # type: ignore[union-attr]
 
 
-def settings(optimizer: Any) -> Iterator[Value]:
-    groups = [
-        {key: value for key, value in group.items() if key not in ("params", "param_names")}
-        for group in optimizer.param_groups
-    ]
-    for path, value in walk(groups):
+def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _numeric_settings(groups: list[dict[str, Any]]) -> Iterator[Value]:
+    for path, value in walk(list(map(_options, groups))):
         name = ".".join(map(str, path))
         if isinstance(value, torch.Tensor):
             yield Value(name, value)
@@ -51,21 +61,104 @@ def settings(optimizer: Any) -> Iterator[Value]:
             yield Value(name, float(value))
 
 
-def first_watcher(optimizer: Any) -> WatchedModel:
-    return next(watcher for watcher, _ in open_watchers() if optimizer in watcher.clock.optimizers)
+def _moments(stretch: Stretch, state: Mapping[Any, Any], is_shard: bool) -> Iterator[Value]:
+    holder = stretch.holder
+    for key, value in state.items():
+        is_tensor = isinstance(value, torch.Tensor)
+        if key == "step":
+            yield Value(key, value if is_tensor and not value.is_cpu else float(value))
+        elif not (is_tensor and value.is_floating_point()):
+            continue
+        elif value.shape == holder.shape:
+            yield Value(str(key), _cut(stretch, value))
+        # Such as a factored moment, whose place in a shard nothing tells.
+        elif value.dim() and value.numel() < holder.numel() and stretch.cut is None and not is_shard:
+            yield Value(str(key), value)
 
 
-def outside_models(optimizer: Any, session: Session) -> Iterator[tuple[Role, Named]]:
-    """Yield the few parameters that no watched model has, such as a temperature, and then their gradients."""
-    known = {number for _, model in open_watchers() for number in ModelTree(model).parameter_ids()}
-    strays = [parameter for parameter in held_parameters(optimizer) if id(parameter) not in known]
-    if any(parameter.dim() > 1 for parameter in strays):
-        text = f"the optimizer has {count(len(strays), 'parameter')} outside the watched models, not recorded"
-        session.say_once(Note(text))
-        return
-    named = {f"optimizer.outside.{number}": stray for number, stray in enumerate(strays)}
-    for name, stray in named.items():
-        yield Role.PARAM, Named(name, [Value("", stray)])
-    for name, stray in named.items():
-        if stray.grad is not None:
-            yield Role.GRAD, Named(name, [Value("", unscaled(stray.grad, optimizer))])
+class UpdateRecords:
+    """Records one model's share of an update. `stretches` has where optimizers hold each parameter, by its name."""
+
+    def __init__(self, records: StepRecords, state: ModelState):
+        self._records, self._state = records, state
+
+    def _held(self, name: str, stretch: Stretch, tensor: torch.Tensor) -> Held:
+        return Held(
+            name, tensor, stretch.layout, None if isinstance(stretch.parameter, tuple) else stretch.parameter
+        )
+
+    def _gradients(self, tree: ModelTree, stretches: dict[str, Stretch], only_held: bool) -> list[Held]:
+        """A master's gradient is what the optimizer is given, whatever the parameter still has."""
+        found = {held.name: held for held in tree.parameters(gradients=True)}
+        if only_held:
+            found = {name: held for name, held in found.items() if name in stretches or held.parameter is None}
+        for name, stretch in stretches.items():
+            if stretch.holder.grad is not None and (stretch.is_master or name not in found):
+                found[name] = self._held(name, stretch, _cut(stretch, stretch.holder.grad))
+        return [found[held.name] for held in tree.parameters() if held.name in found]
+
+    def gradients(
+        self,
+        tree: ModelTree,
+        update: Update,
+        stretches: dict[str, Stretch],
+        only_held: bool,
+        terms: Mapping[str, list[int]],
+    ) -> None:
+        """`terms` has the leaves of each parameter's local gradients."""
+        template = structs.replace(self._records.new(Role.GRAD), skipped=update.skipped)
+        for held in self._gradients(tree, stretches, only_held):
+            value = Value("", _unscaled(held.tensor, update.stepping), None, new_descent(terms.get(held.name, ())))
+            self._records.put(template, self._state.named(held.name, [value], self._state.layout_of(held)))
+
+    def moments(self, update: Update, stretches: dict[str, Stretch]) -> None:
+        template, states = self._records.new(Role.OPTIMIZER_STATE), holdings.states(update.stepping)
+        template.owner_type = type(update.optimizer).__name__
+        for name, stretch in stretches.items():
+            layout = self._state.layout_of(self._held(name, stretch, stretch.holder))
+            values = list(
+                _moments(stretch, states.get(id(stretch.holder), {}), isinstance(layout, (MeshShard, FlatShard)))
+            )
+            if stretch.is_master:
+                values.append(Value("master", _cut(stretch, stretch.holder)))
+            self._records.put(template, self._state.named(name, values, layout))
+
+    def settings(self, update: Update) -> None:
+        group = self._state.facts.groups.get(Axis.DATA)
+        template = structs.replace(self._records.new(Role.OPTIMIZER), owner_type=type(update.optimizer).__name__)
+        values = list(_numeric_settings(update.groups))
+        layout = None if group is None else Replicated(group=group)
+        self._records.put(template, Named(self._state.full_name("optimizer"), values, None, layout))
+
+    def tell_holdings(self, update: Update, stretches: dict[str, Stretch]) -> None:
+        """Say which parameters are in which group, whenever that is new. A step in parts tells of one part each."""
+        session, optimizer, all_groups = self._records.session, update.optimizer, update.groups
+        names: dict[int, list[str]] = {}
+        for name, stretch in stretches.items():
+            names.setdefault(id(stretch.holder), []).append(self._state.full_name(name))
+        groups = [[name for held in group["params"] for name in names.get(id(held), ())] for group in all_groups]
+        flags = [
+            {key: value for key, value in _options(group).items() if type(value) in (bool, str)}
+            for group in all_groups
+        ]
+        if optimizer not in _numbers:
+            _numbers[optimizer] = next(_next_number)
+        facts = OptimizerFacts(0, _numbers[optimizer], type(optimizer).__name__, self._state.prefix, groups, flags)
+        if session is not None and self._records.step is not None:
+            session.say_once(structs.replace(facts, step=self._records.step), key=repr(facts))
+
+    def strays(self, update: Update, strays: list[torch.Tensor]) -> None:
+        """Record the few parameters that no watched model has, such as a temperature, and then their gradients."""
+        records = self._records
+        if any(parameter.dim() > 1 for parameter in strays) and records.session:
+            text = f"the optimizer has {count(len(strays), 'parameter')} outside the watched models, not recorded"
+            records.session.say_once(Note(text))
+            return
+        template: Record = structs.replace(records.new(Role.PARAM), skipped=update.skipped)
+        named = {f"optimizer.outside.{number}": stray for number, stray in enumerate(strays)}
+        for name, stray in named.items() if Role.PARAM in records.roles else ():
+            records.put(template, Named(name, [Value("", stray)]))
+        for name, stray in named.items() if Role.GRAD in records.roles else ():
+            if stray.grad is not None:
+                value = Value("", _unscaled(stray.grad, update.stepping))
+                records.put(structs.replace(template, role=Role.GRAD), Named(name, [value]))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from easy_debug import config
+from easy_debug.adapters import holdings
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.selection import parse_pattern
 from easy_debug.capture.probes.filters import Filters
@@ -15,7 +16,6 @@ from easy_debug.capture.probes.modules import ModelWatcher
 from easy_debug.capture.probes.ops import OpWatcher
 from easy_debug.capture.probes.watcher import Watcher
 from easy_debug.capture.runtime.guard import absorb
-from easy_debug.capture.runtime.updates import plain_optimizer
 from easy_debug.schema.layouts import parse_layout
 from easy_debug.schema.roles import parse_phases
 
@@ -36,7 +36,7 @@ def _models(given: Any) -> list[tuple[str | None, torch.nn.Module]]:
 
 
 def _optimizers(given: Any) -> list[Any]:
-    optimizers = [] if given is None else list(map(plain_optimizer, _as_list(given)))
+    optimizers = [] if given is None else [member for one in _as_list(given) for member in holdings.members(one)]
     for optimizer in optimizers:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise EasyDebugError(
@@ -66,7 +66,7 @@ def watch(
 
     `model` may be a list of models, or a dict whose keys go before their names. `optimizer` may be a list.
     """
-    models, optimizers, roles = _models(model), _optimizers(optimizer), parse_phases(phases)
+    models, optimizers, chosen = _models(model), _optimizers(optimizer), parse_phases(phases)
     declared = [(parse_pattern(name), parse_layout(layout)) for name, layout in (layouts or {}).items()]
     filters = Filters(
         level,
@@ -85,7 +85,7 @@ def watch(
     watchers = []
     for prefix, module in models:
         try:
-            watchers.append(ModelWatcher(module, filters, roles, declared, prefix))
+            watchers.append(ModelWatcher(module, filters, chosen, declared, prefix))
             watchers[-1].clock.optimizers.update(optimizers)
         except Exception as error:
             absorb(f"the model {type(module).__name__}", error, whole_run=True)

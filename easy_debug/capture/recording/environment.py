@@ -1,16 +1,18 @@
-"""The settings of torch that change numbers, and the user's source lines."""
+"""The versions of packages, the settings of torch that change numbers, and the user's source lines."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import platform
 import sys
 from types import FrameType
+from typing import Any
 
 import numpy as np
 
-from easy_debug.device import accelerator
+from easy_debug.adapters import registry
 from easy_debug.schema.header import NumericSettings
 from easy_debug.tensors.torch_tensors import dtype_name
 
@@ -25,12 +27,48 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version(), "numpy": np.__version__, **found}
 
 
+@functools.cache
+def installed_version(package: str) -> str:
+    import importlib.metadata
+
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "of an unknown version"
+
+
+def _float32_precisions(native: Any) -> tuple[bool, bool, str | None]:
+    """Return whether cuBLAS and cuDNN use TF32, and what the CPU uses in the place of float32."""
+    if not hasattr(native, "_get_fp32_precision_getter"):
+        return native._get_cublas_allow_tf32(), native._get_cudnn_allow_tf32(), None
+    # The older getters raise once the job has used the newer setters.
+    precision = native._get_fp32_precision_getter
+    on_cpu = precision("mkldnn", "matmul")
+    return (
+        precision("cuda", "matmul") == "tf32",
+        precision("cuda", "conv") == "tf32",
+        None if on_cpu in ("none", "ieee") else on_cpu,
+    )
+
+
 def numeric_settings() -> NumericSettings:
+    """This is asked for each record, so it reads torch's own flags and not the properties around them."""
     torch = sys.modules.get("torch")
     if torch is None or not hasattr(torch, "backends"):
         return NumericSettings()
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    return NumericSettings(accelerator.uses_tf32(), deterministic, dtype_name(torch.get_default_dtype()))
+    native = torch._C
+    tf32, cudnn_tf32, cpu_matmul = _float32_precisions(native)
+    return NumericSettings(
+        tf32,
+        native._get_deterministic_algorithms(),
+        dtype_name(torch.get_default_dtype()),
+        coarse_arithmetic(),
+        cpu_matmul,
+        native._get_cudnn_enabled(),
+        cudnn_tf32,
+        native._get_cudnn_benchmark(),
+        native._get_cudnn_deterministic(),
+    )
 
 
 def coarse_arithmetic() -> str | None:
@@ -54,3 +92,11 @@ def user_frame(frame: FrameType | None) -> FrameType | None:
             return frame
         frame = frame.f_back
     return None
+
+
+def model_frame(frame: FrameType | None) -> FrameType | None:
+    """Return the nearest of the user's frames that is not a framework's plumbing either, if there is one."""
+    nearest = frame = user_frame(frame)
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in registry.plumbing():
+        frame = user_frame(frame.f_back)
+    return frame or nearest

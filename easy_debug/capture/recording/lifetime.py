@@ -28,7 +28,7 @@ _LONGEST_TRACEBACK = 8000
 
 # For watchers that hold records back: called on `flush()`, and when an exception ends the job.
 flushing = Listeners()
-# Called when the job ends, while records can still be written.
+# Called when the job ends, while records can still be written, with the exception that ends it.
 ending = Listeners()
 # Called last before the interpreter shuts down.
 exiting = Listeners()
@@ -73,11 +73,11 @@ def current(settings: config.Settings, me: Identity) -> Session:
         return _session
 
 
-def mark_unrecorded(what: str, cause: str, step: int | None = None) -> None:
+def mark_unrecorded(what: str, cause: str, step: int | None = None, by_adapter: bool = False) -> None:
     """Say in the run that it lacks something, which rules out a pass. Without a step, that holds for all of them."""
     settings, me = config.settings(), job.who()
     if config.enabled() and selects(settings.ranks, me.rank):
-        gaps.owe(what, cause, None if step is None else (step, step))
+        gaps.owe(what, cause, None if step is None else (step, step), by_adapter)
         with tolerate(OSError):
             current(settings, me)
 
@@ -136,7 +136,7 @@ def _end(error: BaseException | None) -> End:
 def finish(error: BaseException | None = None) -> None:
     """Write what is held back, mark the end, and give the mirrors a bounded time to catch up."""
     with contextlib.suppress(Exception):
-        ending.call()
+        ending.call(error)
         if error:
             flushing.call()
     session = _session

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,7 +24,7 @@ from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role, place
 from easy_debug.store.runs.budget import NoRoomError
 from easy_debug.store.runs.writer import Writer
-from easy_debug.tensors import torch_tensors
+from easy_debug.tensors import samples, torch_tensors
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.trees import flatten, normalise
 
@@ -34,6 +34,14 @@ if TYPE_CHECKING:
 _MOST_PINNED_BYTES, _MOST_WAITING = 1 << 30, 20_000
 
 
+class Descent(NamedTuple):
+    """The fields of `Leaf` that say where a value came from."""
+
+    id: int
+    producers: tuple[int, ...] = ()
+    maybe: tuple[int, ...] = ()
+
+
 class Value(NamedTuple):
     """A tensor or a scalar that becomes a leaf."""
 
@@ -41,6 +49,7 @@ class Value(NamedTuple):
     content: Any
     # Where the tensor itself does not tell.
     layout: Layout | None = None
+    descent: Descent | None = None
 
 
 @dataclass(slots=True)
@@ -85,11 +94,21 @@ class _Recent:
         return None if stats is NO_STATS else stats
 
 
+def _is_sampled(record: Record, leaf: Leaf) -> bool:
+    return record.role.traits.of_parameter and samples.can_sample(leaf)
+
+
+def _add_samples(record: Record, leaf: Leaf, content: Any) -> None:
+    if _is_sampled(record, leaf):
+        leaf.samples = samples.take(leaf, content)
+
+
 class Recorder:
     def __init__(self, writer: Writer, settings: Settings):
         self.writer, self.settings = writer, settings
         self._lock = threading.RLock()
         self._waiting: list[Draft] = []
+        self._deferred: list[Callable[[], object]] = []
         self._pinned_bytes = 0
         self._measured, self._stored = _Recent(), _Recent()
         # The leaves that were finite when they were last measured on an accelerator.
@@ -100,10 +119,14 @@ class Recorder:
         draft = Draft(record)
         self._measured.begin(record.step, forget=False)
         for value in values:
+            before = len(record.leaves)
             try:
                 self._add(draft, value, exact)
             except Exception as error:
                 record.gap = failed(self.settings, place(record.role, record.name, value.path), error)
+            if value.descent:
+                for leaf in record.leaves[before:]:
+                    leaf.id, leaf.producers, leaf.maybe = value.descent
         return draft
 
     def _add(self, draft: Draft, value: Value, exact: bool) -> None:
@@ -132,6 +155,7 @@ class Recorder:
         # A job that only dumps may never leave step 0, and what is remembered would grow for ever.
         known_stats = None if record.role.traits.freeform else self._measured.stats
         leaf = cpu.summarise(path, content, record.level, tensor, exact, known_stats)
+        _add_samples(record, leaf, content)
         record.leaves.append(leaf)
         if is_stored:
             draft.tensors.append((leaf, content))
@@ -147,7 +171,8 @@ class Recorder:
             self._pinned_bytes += host.nbytes
         else:
             expect_finite = (record.role, record.name, leaf.path) in self._finite
-            draft.pending.append(device.start(tensor, leaf, record.level, exact, expect_finite))
+            sampled = _is_sampled(record, leaf)
+            draft.pending.append(device.start(tensor, leaf, record.level, exact, expect_finite, sampled))
         record.leaves.append(leaf)
 
     def _complete(self, drafts: list[Draft]) -> None:
@@ -163,6 +188,7 @@ class Recorder:
                 dense = torch_tensors.from_torch(host)
                 summary = cpu.summarise(leaf.path, dense, Level.TENSOR, host, known_stats=self._measured.stats)
                 leaf.stats, leaf.digest = summary.stats, summary.digest
+                _add_samples(record, leaf, dense)
                 draft.tensors.append((leaf, dense))
             for leaf in (pending.leaf for pending in draft.pending):
                 if leaf.stats.nonfinite or leaf.stats.rough or record.role.traits.freeform:
@@ -187,8 +213,17 @@ class Recorder:
             if now or self._pinned_bytes > _MOST_PINNED_BYTES or len(self._waiting) > _MOST_WAITING:
                 self.flush()
 
+    def when_idle(self, action: Callable[[], object]) -> None:
+        """Act now, unless this thread is in the middle of a write, as a finaliser may find it. Then act at the next flush."""
+        if self._lock._is_owned() or self.writer.is_busy:  # type: ignore[attr-defined]
+            self._deferred.append(action)
+        else:
+            action()
+
     def flush(self) -> None:
         with self._lock:
+            while self._deferred:
+                self._deferred.pop()()
             drafts, self._waiting, self._pinned_bytes = self._waiting, [], 0
             if not drafts:
                 return

@@ -14,15 +14,15 @@ from msgspec import structs
 from easy_debug.base.interruptions import tolerate
 from easy_debug.base.listeners import Listeners
 from easy_debug.base.selection import selects
-from easy_debug.capture.recording import environment
+from easy_debug.capture.recording import environment, launch
 from easy_debug.capture.recording.recorder import Recorder
 from easy_debug.config import Settings
 from easy_debug.ranks.identity import Identity
 from easy_debug.ranks.job import job
-from easy_debug.schema.events import Event, FiltersChanged, SourceText, WorldSize
+from easy_debug.schema.events import Environment, Event, FiltersChanged, SettingsInForce, SourceText, WorldSize
 from easy_debug.schema.file_names import rank_folder
-from easy_debug.schema.header import Header, RecordingFilters
-from easy_debug.schema.record import SourceLine
+from easy_debug.schema.header import Header, NumericSettings, RecordingFilters
+from easy_debug.schema.record import Record, SourceLine
 from easy_debug.store.runs.writer import Writer
 from easy_debug.store.transfer.mirror import Mirror
 
@@ -70,6 +70,8 @@ class Session:
         self._sources: dict[tuple[str, int], SourceLine] = {}
         self._labels: Counter[str] = Counter()
         self._said: set[Hashable] = set()
+        self._settings_numbers: dict[NumericSettings, int] = {}
+        self._packages: dict[str, str] | None = None
 
     def continues(self, settings: Settings, me: Identity, run_id: str) -> bool:
         """Take on new settings or a world size, unless they call for another writer."""
@@ -99,8 +101,26 @@ class Session:
             self._labels[label] += 1
         return source
 
-    def say_once(self, event: Event) -> None:
-        key = repr(event)
+    def stamp(self, record: Record) -> None:
+        """Give a record the settings of torch as they are now."""
+        settings = environment.numeric_settings()
+        if settings not in self._settings_numbers:
+            self.tell_launch()
+            self._settings_numbers[settings] = len(self._settings_numbers) + 1
+            self.recorder.event(SettingsInForce(len(self._settings_numbers), settings))
+        record.settings, record.arithmetic = self._settings_numbers[settings], settings.autocast
+
+    def tell_launch(self) -> None:
+        """Not in the header, which is written before the script has imported all that it uses."""
+        packages = launch.packages()
+        if self._packages is None:
+            self.recorder.event(Environment(packages, launch.command(), launch.variables()))
+        elif new := {name: version for name, version in packages.items() if name not in self._packages}:
+            self.recorder.event(Environment(new))
+        self._packages = packages
+
+    def say_once(self, event: Event, key: str | None = None) -> None:
+        key = key or repr(event)
         if key not in self._said and len(self._said) < _MOST_SAID_ONCE:
             self._said.add(key)
             self.recorder.event(event)

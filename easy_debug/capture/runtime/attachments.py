@@ -35,7 +35,9 @@ class Attachments:
     def listen(self, listeners: Listeners, what: str, action: Callable[..., object]) -> None:
         self._undo.append(listeners.add(functools.partial(guarded, what, action)))
 
-    def observe(self, owner: Any, name: str, after: Callable[..., object], failed: Callable[..., object]) -> None:
+    def observe(
+        self, owner: Any, name: str, after: Callable[..., object], failed: Callable[..., object] | None = None
+    ) -> None:
         self._undo.append(patches.observe(owner, name, after=after, failed=failed).undo)
 
     def observe_ops(self, namespace: str, observers: dict[str, OpObserver]) -> None:

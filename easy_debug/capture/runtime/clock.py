@@ -4,32 +4,59 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+from easy_debug.adapters.holdings import has_gradient
+from easy_debug.base.listeners import Listeners
 from easy_debug.capture.recording import lifetime
 from easy_debug.ranks.job import job
 
 # In the order in which they were made.
 _clocks: dict[Clock, None] = {}
+# Called before a watched model's update, for the models that have no optimizer of their own.
+before_any_update = Listeners()
+# Optimizers whose models have not yet been called. Until then, the passes of other models are no steps.
+awaited_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def all_clocks() -> list[Clock]:
     return list(_clocks)
 
 
+class Update(NamedTuple):
+    """An optimizer's step that is about to be made, or one part of it."""
+
+    optimizer: Any
+    # All of its groups. A framework may show it only some at a time.
+    groups: list[dict[str, Any]]
+    skipped: bool = False
+    # Where a framework makes the step in parts, the optimizer of this part.
+    part: Any = None
+    is_first: bool = True
+
+    @property
+    def stepping(self) -> Any:
+        return self.optimizer if self.part is None else self.part
+
+
 class Clock:
     """A watcher's count of steps. One without a model or an optimizer counts only if no other does."""
 
-    def __init__(self, on_gradients: Callable[[Any, bool], None] | None = None):
-        """A model's watcher gives `on_gradients`, which gets the optimizer and whether it skips the step."""
+    def __init__(
+        self, on_gradients: Callable[[Update], None] | None = None, on_updated: Callable[[], None] | None = None
+    ):
+        """A model's watcher gives both, to be called before and after each update."""
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._on_gradients = on_gradients
+        self._on_gradients, self._on_updated = on_gradients, on_updated
         job.forget_other_runs_steps()
         self._step, self._sets_seen = job.step, job.steps_set
         # The ids of the optimizers that have stepped in this step.
         self._stepped: set[int] = set()
         # Whether `set_step` chose this step, and whether the next forward pass begins a new one.
         self._was_set = self._is_over = False
+        # The ids of the optimizers that have stepped since the last pass. None if this step has had no pass.
+        self._since_pass: set[int] | None = None
+        self._is_rehearsing = False
         _clocks[self] = None
 
     def close(self) -> None:
@@ -42,7 +69,7 @@ class Clock:
             return False
         clocks = all_clocks()
         if self._on_gradients:
-            return any(clock.optimizers for clock in clocks)
+            return bool(awaited_optimizers) or any(clock.optimizers for clock in clocks)
         return any(clock._on_gradients for clock in clocks) or self is not next(iter(clocks), self)
 
     def now(self) -> int:
@@ -70,21 +97,43 @@ class Clock:
     def _advance(self) -> None:
         self._step, self._was_set, self._is_over = self._step + 1, False, False
         self._stepped.clear()
+        self._since_pass = None
         job.count_step(self._step)
         lifetime.flush_recorder()
 
     def counts(self, optimizer: Any) -> bool:
         return optimizer in self.optimizers or (self._on_gradients is None and not self.follows)
 
-    def before_update(self, optimizer: Any, skipped: bool) -> None:
+    def note_pass(self) -> None:
+        """Tell of a forward or backward pass that trains."""
+        self._since_pass = set()
+
+    def before_update(self, update: Update) -> None:
         self.now()
-        if id(optimizer) in self._stepped:
+        number = id(update.optimizer)
+        # `get_state_dict` steps on zeros and without a pass, only to make the moments. That is no step.
+        if update.is_first:
+            has_pass = self._since_pass is not None and number not in self._since_pass
+            self._is_rehearsing = not (has_pass or update.skipped or has_gradient(update.stepping))
+        if self._is_rehearsing:
+            return
+        if number in self._stepped:
             self._advance()
+            self.note_pass()
         if self._on_gradients:
-            self._on_gradients(optimizer, skipped)
+            if update.is_first:
+                before_any_update.call()
+            self._on_gradients(update)
 
     def after_update(self, optimizer: Any) -> None:
+        if self._is_rehearsing:
+            self._is_rehearsing = False
+            return
         self.now()
+        if self._on_updated:
+            self._on_updated()
+        if self._since_pass is not None:
+            self._since_pass.add(id(optimizer))
         self._stepped.add(id(optimizer))
         self._is_over = True
         # After set_step, what the job dumps below optimizer.step() still belongs to the step that it set.

@@ -64,9 +64,18 @@ class Hook:
         table.move_to_end(self._handle.id, last=not self._first)
         return True
 
+    def is_on(self, tensor: torch.Tensor) -> bool:
+        return self._handle.id in (tensor._backward_hooks or ())
+
+    def carry(self, cargo: object) -> None:
+        """Let the module own something, so that it ends when the module does. Copies do not get it."""
+        vars(self._tables()[0])[f"cargo {self._handle.id}"] = cargo
+
     def remove(self) -> None:
         self._action = None
         self._handle.remove()
+        for table in self._tables()[:1] if self._module else ():
+            vars(table).pop(f"cargo {self._handle.id}", None)
         if _on_modules.pop(self._handle.id, None) and self._module:
             for table in self._tables():
                 if not any(key in _on_modules for key in table):
@@ -131,6 +140,15 @@ def _registered(register: Callable[[Hook], Any], what: str, action: Action) -> H
 
 def on_gradient(tensor: torch.Tensor, what: str, action: Action) -> Hook:
     return _registered(tensor.register_hook, what, action)
+
+
+def on_any_registration(what: str, action: Action) -> list[Hook]:
+    """`action` gets each module that is given a parameter or a child, and the key and the value."""
+    kinds = (
+        all_modules.register_module_parameter_registration_hook,
+        all_modules.register_module_module_registration_hook,
+    )
+    return [_registered(register, what, action) for register in kinds]
 
 
 def before_any_optimizer(what: str, action: Action) -> Hook:

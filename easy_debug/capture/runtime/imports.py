@@ -12,6 +12,8 @@ from typing import Any
 from easy_debug.base.listeners import Listeners
 
 _awaited: dict[str, Listeners] = {}
+# Modules that have run, though Python has not yet marked them as done.
+_arriving: set[str] = set()
 
 
 class _Loader:
@@ -27,9 +29,28 @@ class _Loader:
         assert self._loader is not None
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
-        if listeners := _awaited.pop(self._spec.name, None):
-            _tidy()
+        _arrived(self._spec.name)
+
+
+class _RunningSpec(ModuleSpec):
+    """The spec of a module that was already running when we asked for it. Python marks here when it is done."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing" and not value:
+            self.__class__ = ModuleSpec  # type: ignore[assignment]
+            if self.name in sys.modules:
+                _arrived(self.name)
+
+
+def _arrived(name: str) -> None:
+    if listeners := _awaited.pop(name, None):
+        _tidy()
+        _arriving.add(name)
+        try:
             listeners.call()
+        finally:
+            _arriving.discard(name)
 
 
 class _Finder:
@@ -65,7 +86,10 @@ def _tidy() -> None:
 
 def when_imported(name: str, callback: Callable[[], object]) -> Callable[[], None]:
     """Call back now if the module is there, or else right after it has run. Return what cancels that."""
-    if name in sys.modules:
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if getattr(spec, "_initializing", False) and name not in _arriving and isinstance(spec, ModuleSpec):
+        spec.__class__ = _RunningSpec
+    elif name in sys.modules:
         callback()
         return lambda: None
     remove = _awaited.setdefault(name, Listeners()).add(callback)

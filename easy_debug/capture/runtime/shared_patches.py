@@ -5,21 +5,37 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from easy_debug.adapters import registry
 from easy_debug.adapters.frameworks.compile import traced_classes
+from easy_debug.adapters.interface import Adapter
 from easy_debug.base.listeners import Listeners
-from easy_debug.capture.runtime import hooks, patches
-from easy_debug.capture.runtime.guard import absorb
+from easy_debug.capture.runtime import autograd, hooks, patches
+from easy_debug.capture.runtime.guard import absorb_from_adapter
 from easy_debug.capture.runtime.imports import when_imported
 from easy_debug.capture.runtime.updates import STEP_CODE, callers, updates
+from easy_debug.ranks.job import job
 
 # Calls of a model that an adapter tells of: with its arguments and keyword arguments, and with its output.
 model_called, model_returned = Listeners(), Listeners()
+# With the model that generates, and at the end also with its tokens.
+generation_begins, generation_ends = Listeners(), Listeners()
+# With a `Backward`.
+backward_begins = Listeners()
 # These loop over lists that undoing changes. The garbage collector may end a watcher in the middle of one.
 _LOOPS = (STEP_CODE, importlib._bootstrap._find_spec.__code__)  # type: ignore[attr-defined]
+
+
+@dataclass
+class Backward:
+    # What `backward()` was called on, and whether one of the watchers has recorded that.
+    roots: Sequence[Any]
+    is_taken: bool = False
 
 
 def _without_hooks(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -27,39 +43,28 @@ def _without_hooks(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         return original(*args, **kwargs)
 
 
-class SharedPatches:
-    """In place for as long as anything is watched. This is the `Job` that adapters get."""
+def _before_backward(roots: Any, *args: Any, accumulate_grad: bool = False, **kwargs: Any) -> None:
+    # Reentrant checkpointing calls `backward()` again from within.
+    if not autograd.is_recomputing():
+        updates.note_pass()
+        if accumulate_grad:
+            backward_begins.call(Backward(roots))
 
-    def __init__(self) -> None:
-        self._users: set[object] = set()
-        self._undo: list[Callable[[], object]] = []
 
-    def acquire(self, user: object) -> None:
-        self._users.add(user)
-        if self._undo:
-            return
-        updates.loss_is_scaled = False
-        self._undo.append(hooks.before_any_optimizer("the gradients", updates.before_step).remove)
-        self._undo.append(hooks.after_any_optimizer("the end of a step", updates.after_step).remove)
-        for adapter in registry.overriding("attach"):
-            self._when_imported(adapter.framework, functools.partial(adapter.attach, self))
+class _AdaptersJob:
+    """The `Job` that one adapter gets. What fails in the adapter's callbacks is put down to its framework."""
 
-    def release(self, user: object) -> None:
-        self._users.discard(user)
-        if self._users or any(frame.f_code in _LOOPS for frame in callers()):
-            return
-        traced_classes.clear()
-        while self._undo:
-            self._undo.pop()()
+    def __init__(self, adapter: Adapter, undo: list[Callable[[], object]]):
+        self._adapter, self._undo = adapter, undo
 
-    def _when_imported(self, module: str, action: Callable[[], object]) -> None:
-        def guarded_action() -> None:
-            try:
-                action()
-            except Exception as error:
-                absorb(f"what {module} does", error, whole_run=True)
+    def _guarded(self, action: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+        try:
+            action(*args, **kwargs)
+        except Exception as error:
+            absorb_from_adapter(self._adapter, error)
 
-        self._undo.append(when_imported(module, guarded_action))
+    def when_imported(self, module: str, action: Callable[[Any], object]) -> None:
+        self._undo.append(when_imported(module, lambda: self._guarded(action, sys.modules[module])))
 
     @property
     def updates_seen(self) -> int:
@@ -71,17 +76,18 @@ class SharedPatches:
         name: str,
         before: Callable[..., object] | None = None,
         after: Callable[..., object] | None = None,
+        failed: Callable[..., object] | None = None,
     ) -> None:
-        self._undo.append(patches.observe(owner, name, before, after).undo)
+        actions = (action and functools.partial(self._guarded, action) for action in (before, after, failed))
+        self._undo.append(patches.observe(owner, name, *actions).undo)
 
     def override(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
         self._undo.append(patches.override(owner, name, function).undo)
 
     def hide_during(self, module: str, name: str) -> None:
-        def patch() -> None:
-            self._undo.append(patches.Patch(sys.modules[module], name, _without_hooks).undo)
-
-        self._when_imported(module, patch)
+        self.when_imported(
+            module, lambda owner: self._undo.append(patches.Patch(owner, name, _without_hooks).undo)
+        )
 
     def is_ours(self, hook: Any) -> bool:
         return isinstance(hook, hooks.Hook)
@@ -92,14 +98,61 @@ class SharedPatches:
     def model_returned(self, model: Any, output: Any) -> None:
         model_returned.call(model, output)
 
+    def generation_begins(self, model: Any) -> None:
+        generation_begins.call(model)
+
+    def generation_ends(self, model: Any, tokens: Any) -> None:
+        generation_ends.call(model, tokens)
+
+    def step_is(self, count: int) -> None:
+        job.note_frameworks_step(count)
+
     def before_update(self, optimizer: Any, skipped: bool = False) -> None:
         updates.before_update(optimizer, skipped)
 
     def after_update(self, optimizer: Any) -> None:
         updates.after_update(optimizer)
 
+    def update_begins(self, optimizer: Any) -> None:
+        updates.begin_in_parts(optimizer)
+
+    def update_ends(self, completed: bool = True) -> None:
+        updates.end_in_parts(completed)
+
     def loss_is_scaled(self, scale: Callable[[], float] | None = None) -> None:
         updates.note_loss_scale(scale)
+
+
+class SharedPatches:
+    """In place for as long as anything is watched."""
+
+    def __init__(self) -> None:
+        self._users: set[object] = set()
+        self._undo: list[Callable[[], object]] = []
+
+    def acquire(self, user: object) -> None:
+        self._users.add(user)
+        if self._undo:
+            return
+        updates.loss_is_scaled = False
+        self._undo.append(registry.failed.add(absorb_from_adapter))
+        self._undo.append(hooks.before_any_optimizer("the gradients", updates.before_step).remove)
+        self._undo.append(hooks.after_any_optimizer("the end of a step", updates.after_step).remove)
+        self._undo.append(patches.observe(torch.autograd, autograd.RUN_BACKWARD, _before_backward).undo)
+        for adapter in registry.overriding("attach"):
+            self._attach(adapter)
+
+    def _attach(self, adapter: Adapter) -> None:
+        adapters_job = _AdaptersJob(adapter, self._undo)
+        adapters_job.when_imported(adapter.framework, lambda _: adapter.attach(adapters_job))
+
+    def release(self, user: object) -> None:
+        self._users.discard(user)
+        if self._users or any(frame.f_code in _LOOPS for frame in callers()):
+            return
+        traced_classes.clear()
+        while self._undo:
+            self._undo.pop()()
 
 
 shared_patches = SharedPatches()

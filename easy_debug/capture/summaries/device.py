@@ -15,7 +15,7 @@ from easy_debug.device import accelerator
 from easy_debug.device.isolation import unobserved
 from easy_debug.schema.leaf import Leaf, Stats
 from easy_debug.schema.levels import Level
-from easy_debug.tensors import fingerprint
+from easy_debug.tensors import fingerprint, samples
 from easy_debug.tensors.fingerprint import WIDTH
 from easy_debug.tensors.statistics import finite
 
@@ -34,16 +34,21 @@ class Pending:
     neg_inf: Any = None
     sketch: Any = None
     digest: Any = None
+    samples: Any = None
 
 
 @unobserved
-def start(tensor: torch.Tensor, leaf: Leaf, level: Level, exact: bool, expect_finite: bool) -> Pending:
+def start(
+    tensor: torch.Tensor, leaf: Leaf, level: Level, exact: bool, expect_finite: bool, sampled: bool = False
+) -> Pending:
     """Launch the kernels. `expect_finite` is faster, and then only notices a NaN or an infinity without counting."""
     pending = Pending(leaf)
     tensor = tensor.detach().resolve_neg()
     values = tensor if tensor.dtype in kernels.HALF else kernels.computable(tensor)
     wide = torch.float64 if values.dtype == torch.float64 else torch.float32
     is_stats = level is Level.STATS
+    if sampled:
+        pending.samples = kernels.samples(values, leaf.layout)
     if not is_stats:
         pending.sketch = kernels.sketch(values, leaf.layout, expect_finite)
     if not expect_finite:
@@ -112,6 +117,8 @@ def fetch(pendings: Sequence[Pending]) -> None:
     for fetched in pendings:
         leaf = fetched.leaf
         leaf.stats = _stats(fetched)
+        if fetched.samples is not None:
+            leaf.samples = samples.encode(leaf, fetched.samples)
         if fetched.digest is not None:
             leaf.digest = fingerprint.format_digest(int(fetched.digest[0]))
         if fetched.sketch is not None and not leaf.stats.rough and np.isfinite(fetched.sketch).all():

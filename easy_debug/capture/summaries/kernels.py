@@ -12,6 +12,7 @@ import torch
 from easy_debug.device import accelerator
 from easy_debug.schema.layouts import Layout
 from easy_debug.tensors.fingerprint import COLUMN_SALT, LINE, LINE_SALT, ROW_SALT, WIDTH, WORD_SALT
+from easy_debug.tensors.samples import positions as sampled_positions
 from easy_debug.tensors.shards import Region, placed_parts
 
 # Rows or columns in a table of signs, and elements in a temporary.
@@ -133,6 +134,15 @@ def sketch(tensor: torch.Tensor, layout: Layout | None, finite: bool = True) -> 
     shape, parts = placed_parts(layout, tensor.shape)
     sketches = [_sketch_part(part.cut_from(tensor), part.region, shape, finite) for part in parts]
     return sketches[0] if len(sketches) == 1 else torch.stack(sketches).sum(0)
+
+
+def samples(tensor: torch.Tensor, layout: Layout | None) -> torch.Tensor:
+    shape, device = tuple(tensor.shape), tensor.device
+    # The upload synchronises, once for each shape.
+    where = _cached(
+        (device, shape, layout), lambda: torch.tensor(sampled_positions(shape, layout).in_shard, device=device)
+    )
+    return tensor.take(where)
 
 
 def exact_digest(tensor: torch.Tensor) -> torch.Tensor:

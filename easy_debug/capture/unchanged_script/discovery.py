@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from easy_debug.adapters import registry
+from easy_debug.adapters import holdings, registry
 from easy_debug.adapters.frameworks.compile import traced_classes
 from easy_debug.adapters.model import ModelTree
 from easy_debug.capture.probes import hidden_by_compile
+from easy_debug.capture.probes.claims import claims_on
 from easy_debug.capture.probes.filters import Filters
 from easy_debug.capture.probes.modules import ModelWatcher
 from easy_debug.capture.probes.watched_models import open_watchers
 from easy_debug.capture.recording import lifetime
 from easy_debug.capture.runtime import hooks, shared_patches
 from easy_debug.capture.runtime.attachments import Attachments
+from easy_debug.capture.runtime.clock import awaited_optimizers
 from easy_debug.capture.runtime.guard import absorb
-from easy_debug.capture.runtime.updates import callers, held_parameters, updates
-from easy_debug.schema.roles import Role
+from easy_debug.capture.runtime.updates import callers, updates
+from easy_debug.capture.unchanged_script.idle_models import IdleModels
+from easy_debug.schema.roles import Phases
 
 
 def _instances(kind: type) -> list[Any]:
@@ -69,8 +72,9 @@ class _FoundWatcher(ModelWatcher):
 
 
 class Discovery:
-    def __init__(self, roles: frozenset[Role], on_nonfinite: str):
-        self._roles, self._on_nonfinite = roles, on_nonfinite
+    def __init__(self, phases: Phases, on_nonfinite: str, is_wanted: Callable[[], bool]):
+        """`is_wanted` says whether this process is to be recorded, which a child learns late."""
+        self._phases, self._on_nonfinite, self._is_wanted = phases, on_nonfinite, is_wanted
         self._seen: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.has_found_model = False
@@ -79,6 +83,8 @@ class Discovery:
         self.attachments = Attachments()
         self.attachments.keep(hooks.before_any_module("a model", self._on_call))
         self.attachments.listen(shared_patches.model_called, "a model", self._on_model_called)
+        self.attachments.listen(shared_patches.generation_begins, "a model", self._on_generation)
+        self.idle_models = IdleModels(phases, self.attachments)
         self.attachments.listen(updates.stepping, "an optimizer", self._on_step)
         self.attachments.listen(lifetime.ending, "the end of the run", self._mark_compiled_models)
 
@@ -90,8 +96,12 @@ class Discovery:
         if watcher := self._watch_if_new(module):
             watcher.on_model_called(module, args, kwargs)
 
+    def _on_generation(self, module: Module) -> None:
+        if watcher := self._watch_if_new(module):
+            watcher.on_generation(module)
+
     def _watch_if_new(self, module: Module) -> ModelWatcher | None:
-        if id(module) in self._seen or registry.current_pass().is_rehearsal:
+        if id(module) in self._seen or not self._is_wanted() or registry.current_pass().is_rehearsal:
             return None
         self._seen[id(module)] = module
         return self._watch(_owner(module)) if _has_parameters(module) else None
@@ -111,11 +121,14 @@ class Discovery:
         core = ModelTree(model).nodes[0].core
         if any(part is core for _, other in open_watchers() for part in other.modules()):
             return None
-        watcher = _FoundWatcher(model, Filters(on_nonfinite=self._on_nonfinite), self._roles)
+        watcher = _FoundWatcher(model, Filters(on_nonfinite=self._on_nonfinite), self._phases)
         weakref.finalize(model, self._forget, list(parts)).atexit = False
         # The optimizer must be known before its first step, or micro-batches would count as steps.
-        for optimizer in _instances(torch.optim.Optimizer):
-            self._bind(optimizer)
+        found = (member for each in _instances(torch.optim.Optimizer) for member in holdings.members(each))
+        for optimizer in dict.fromkeys(found):
+            is_awaited = self._bind(optimizer) and optimizer not in self._optimizers
+            if is_awaited and not any(optimizer in other.clock.optimizers for other, _ in open_watchers()):
+                awaited_optimizers.add(optimizer)
         return watcher
 
     def _note_compiled_parts(self, model: Module) -> None:
@@ -126,23 +139,27 @@ class Discovery:
         for part in parts:
             self._seen.pop(part, None)
 
-    def _bind(self, optimizer: Any) -> set[int]:
-        """Give an optimizer to the models that it trains. Return the ids of its parameters that none of them has."""
-        held = set(map(id, held_parameters(optimizer)))
-        unclaimed = set(held)
-        for watcher, model in open_watchers():
-            own = held & ModelTree(model).parameter_ids()
-            unclaimed -= own
-            if own and isinstance(watcher, _FoundWatcher):
+    def _bind(self, optimizer: Any) -> list[torch.Tensor]:
+        """Give an optimizer to the models that it trains. Return its tensors that none of them has."""
+        awaited_optimizers.discard(optimizer)
+        stretches, unclaimed = claims_on(optimizer)
+        for watcher, own in stretches.items():
+            if isinstance(watcher, _FoundWatcher) and own:
                 watcher.clock.optimizers.add(optimizer)
+            # What were taken for its masters have turned out to be the weights of a model like it.
+            elif isinstance(watcher, _FoundWatcher) and not unclaimed and any(stretches.values()):
+                watcher.clock.optimizers.discard(optimizer)
         return unclaimed
 
-    def _on_step(self, optimizer: Any) -> None:
-        if optimizer in self._optimizers:
-            return
-        self._optimizers.add(optimizer)
-        unclaimed = self._bind(optimizer)
-        matrices = [held for held in held_parameters(optimizer) if id(held) in unclaimed and held.dim() > 1]
+    def _on_step(self, stepping: Any) -> None:
+        for optimizer in holdings.members(stepping) if self._is_wanted() else ():
+            if optimizer not in self._optimizers:
+                self._optimizers.add(optimizer)
+                self._on_first_step(optimizer)
+
+    def _on_first_step(self, optimizer: Any) -> None:
+        strays = self._bind(optimizer)
+        unclaimed, matrices = set(map(id, strays)), any(stray.dim() > 1 for stray in strays)
         if matrices or (unclaimed and traced_classes):
             # A model that is only used through its own methods or compiled functions runs no hook,
             # but its optimizer leads to it.
@@ -156,11 +173,11 @@ class Discovery:
                 self._compiled_classes.update(_class_names(model))
             self._bind(optimizer)
         found = [watcher for watcher, _ in open_watchers() if isinstance(watcher, _FoundWatcher)]
-        # One that steps copies of the weights, as mixed-precision wrappers do, still counts the steps.
+        # One that trains something else, such as the input, still counts the steps.
         if found and not any(watcher.clock.optimizers for watcher in found):
             found[0].clock.optimizers.add(optimizer)
 
-    def _mark_compiled_models(self) -> None:
+    def _mark_compiled_models(self, error: BaseException | None) -> None:
         """Say which models ran only inside compiled functions, with no optimizer to lead to them."""
         for _, model in open_watchers():
             self._note_compiled_parts(model)

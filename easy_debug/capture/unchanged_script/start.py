@@ -4,25 +4,34 @@ from __future__ import annotations
 
 import functools
 import multiprocessing
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from easy_debug.capture.runtime.imports import when_imported
-from easy_debug.schema.roles import Role
+from easy_debug.ranks import identity
+from easy_debug.schema.roles import Phases
 
 if TYPE_CHECKING:
     from easy_debug.capture.unchanged_script.discovery import Discovery
 
 _discovery: Discovery | None = None
+_cancel: list[Callable[[], object]] = []
 
 
 @dataclass(frozen=True)
 class Request:
-    roles: frozenset[Role]
+    phases: Phases
     on_nonfinite: str
     ops: bool
     collectives: bool
+    inside_compiled: bool = False
     in_child: bool = False
+    # In a subprocess, the variables that told the script's own rank.
+    parents_rank: tuple[str, ...] | None = None
+
+
+_requests: list[Request] = []
 
 
 class _InChildren:
@@ -39,8 +48,22 @@ class _InChildren:
 def start(request: Request) -> _InChildren:
     for_children = _InChildren(request)
     multiprocessing.current_process()._config["easy_debug_run"] = for_children  # type: ignore[attr-defined]
-    when_imported("torch", functools.partial(_watch_guarded, request))
+    # A child may be started both by our `sitecustomize` and by its own command. The later one knows more.
+    while _cancel:
+        _cancel.pop()()
+    if _discovery is None:
+        _cancel.append(when_imported("torch", functools.partial(_watch_guarded, request)))
+    _requests.append(request)
     return for_children
+
+
+def _is_wanted() -> bool:
+    """A subprocess is recorded only as a rank of its own. A helper that merely inherited the script's is not."""
+    parents_rank = _requests[-1].parents_rank
+    if parents_rank is None:
+        return True
+    me = identity.who()
+    return me.world_size != 1 and (me.told_by == "group" or identity.rank_variables() != parents_rank)
 
 
 def has_found_model() -> bool:
@@ -64,7 +87,7 @@ def _watch(request: Request) -> None:
     from easy_debug.capture.probes.watch import watch_ops
     from easy_debug.capture.unchanged_script.discovery import Discovery
 
-    _discovery = Discovery(request.roles, request.on_nonfinite)
+    _discovery = Discovery(request.phases, request.on_nonfinite, _is_wanted)
     if request.collectives and torch.distributed.is_available():
         if request.in_child:  # It does not yet know whether it is a rank or a DataLoader's worker.
             collectives.start_watching()

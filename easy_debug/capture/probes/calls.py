@@ -1,0 +1,112 @@
+"""Records the inputs and outputs of a model's modules, and the gradients of those outputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from msgspec import structs
+
+from easy_debug.capture.probes.arguments import describe_arguments
+from easy_debug.capture.probes.filters import tensors_in
+from easy_debug.capture.probes.model_state import ModelState
+from easy_debug.capture.probes.module_sites import ModuleSite
+from easy_debug.capture.probes.output_gradients import hook_gradient
+from easy_debug.capture.probes.producers import Point, point_of, producers
+from easy_debug.capture.probes.step_records import Named, StepRecords
+from easy_debug.capture.recording.recorder import Descent, Value
+from easy_debug.capture.runtime import autograd
+from easy_debug.capture.runtime.hooks import Hook
+from easy_debug.schema.record import WITH_GRADIENTS, WITHOUT_GRADIENTS, Record
+from easy_debug.schema.roles import Role, place
+
+_MOST_WITHOUT_GRAPH = 4096
+
+
+def _with_descents(values: list[Value], descents: list[Descent]) -> list[Value]:
+    return [Value(value.path, value.content, None, descent) for value, descent in zip(values, descents)]
+
+
+class Calls:
+    def __init__(self, records: StepRecords, state: ModelState, is_paused: Callable[[], bool]):
+        self._records, self._state, self._is_paused = records, state, is_paused
+        self.micro_batch, self.is_eval = 0, False
+        # The modules that this pass has called.
+        self._called: set[str] = set()
+        self._gradient_hooks: list[Hook] = []
+
+    def begin_step(self) -> None:
+        self._gradient_hooks = []
+        self.begin_pass(0, False)
+
+    def begin_pass(self, micro_batch: int, is_eval: bool) -> None:
+        self.micro_batch, self.is_eval, self._called = micro_batch, is_eval, set()
+
+    def close(self) -> None:
+        while self._gradient_hooks:
+            self._gradient_hooks.pop().remove()
+
+    def new_record(self, site: ModuleSite, role: Role) -> Record:
+        record, module = self._records.new(role), site.module()
+        record.call = site.calls[role] = site.calls.get(role, -1) + 1
+        record.micro, record.is_eval, record.owner_type = self.micro_batch, self.is_eval, site.type_name
+        record.eval_mode = module is not None and not module.training
+        return record
+
+    def _values(self, site: ModuleSite, role: Role, values: list[Value]) -> list[Value]:
+        return self._records.admitted(site.name, values, site.kind) if role in self._records.roles else []
+
+    def record_input(self, site: ModuleSite, args: Any, kwargs: Any, is_batch: bool) -> None:
+        values, leaves = (
+            self._values(site, Role.INPUT, [*tensors_in(args), *tensors_in(kwargs)]),
+            self._state.leaves,
+        )
+        self._called.add(site.name)
+        own, fixed = leaves.own.get(site.name, []), leaves.fixed.get(site.name, [])
+        descents = producers.inputs(site, (value.content for value in values), own, fixed)
+        if Role.INPUT not in self._records.roles:
+            return
+        record = self.new_record(site, Role.INPUT)
+        record.arguments = describe_arguments(args, kwargs)
+        if is_batch:
+            record.root = WITH_GRADIENTS if torch.is_grad_enabled() else WITHOUT_GRADIENTS
+        self._records.put(record, Named(site.name, _with_descents(values, descents), site.kind))
+
+    def record_output(self, site: ModuleSite, output: Any) -> None:
+        role = Role.RECOMPUTE if autograd.is_recomputing() else Role.OUTPUT
+        record, tensors = self.new_record(site, role), list(tensors_in(output))
+        values = self._values(site, role, tensors)
+        if role is Role.OUTPUT:
+            weights = self._state.leaves.under(site.name, self._called)
+            values = _with_descents(values, producers.outputs(site, (value.content for value in values), weights))
+        self._records.put(record, Named(site.name, values, site.kind))
+        differentiated = _differentiated_call(site, record) if Role.GRAD_OUTPUT in self._records.roles else None
+        if differentiated is not None:
+            self._hook_gradients(site, structs.replace(differentiated, role=Role.GRAD_OUTPUT), tensors)
+
+    def _hook_gradients(self, site: ModuleSite, template: Record, outputs: list[Value]) -> None:
+        for path, tensor, *_ in self._records.admitted(site.name, outputs, site.kind):
+            if tensor.grad_fn is not None:
+                take = functools.partial(self.record_gradient, site, template, path, point_of(tensor))
+                self._gradient_hooks += hook_gradient(tensor, place(Role.GRAD_OUTPUT, site.name), take)
+
+    def record_gradient(
+        self, site: ModuleSite, template: Record, path: str, point: Point | None, gradient: torch.Tensor
+    ) -> None:
+        if not self._is_paused():
+            value = Value(path, gradient, None, producers.gradient(point))
+            self._records.put(template, Named(site.name, [value], site.kind))
+
+
+def _differentiated_call(site: ModuleSite, record: Record) -> Record | None:
+    """Return the record of the call that this output's gradient belongs to, if it will get one."""
+    if record.role is Role.RECOMPUTE:
+        # Only a reentrant checkpoint differentiates the second pass. Its node was made just before the first.
+        node = autograd.node_number(autograd.current_node())
+        first = next((at for at, (number, _) in enumerate(site.without_graph) if number > node), None)
+        return None if first is None else site.without_graph.pop(first)[1]
+    if not torch.is_grad_enabled() and not record.is_eval and len(site.without_graph) < _MOST_WITHOUT_GRAPH:
+        site.without_graph.append((autograd.next_node_number(), record))
+    return record
