@@ -78,6 +78,7 @@ class Options:
     keys: tuple[str, ...] = ()
     ignored: Ignores = ()
     attempt: int | None = None
+    step_offset: int | None = None
     allow_pickle: bool = False
     workers: int = 1
     dask: str | None = None
@@ -100,6 +101,7 @@ class Options:
         keys: Any = None,
         ignore: Any = None,
         attempt: int | None = None,
+        step_offset: int | None = None,
         allow_pickle: bool = False,
         workers: int | None = None,
         dask: str | None = None,
@@ -123,6 +125,7 @@ class Options:
             keys=(keys,) if isinstance(keys, str) else tuple(map(str, keys or ())),
             ignored=_ignores(ignore),
             attempt=attempt,
+            step_offset=step_offset,
             allow_pickle=allow_pickle,
             workers=workers or 1,
             dask=dask,

@@ -35,7 +35,7 @@ class FindingView:
         self._subject = dispatch.Subject(finding, has_many_ranks)
         self._finding = finding
         self.code, self.kind = finding.code, finding.kind.value
-        self.name, self.leaf, self.phase = finding.site.name, finding.leaf, finding.site.role.value or None
+        self.name, self.leaf, self.phase = finding.site.name, finding.leaf, finding.site.role.phase or None
         self.step, self.ranks, self.source = finding.step, finding.ranks, finding.source
         self.rel_error, self.estimated = finding.rel_error, finding.estimated
         self.cause = None if finding.cause is None else finding.cause.value

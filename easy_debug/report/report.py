@@ -49,6 +49,13 @@ class Report:
     def warnings(self) -> list[str]:
         return [*self._outcome.unjudged, *self._outcome.warnings]
 
+    @property
+    def checks(self) -> list[dict[str, str | None]]:
+        return [
+            {"code": code, "status": status.value, "reason": reason}
+            for code, status, reason in self._outcome.checks
+        ]
+
     def assert_ok(self) -> None:
         """Raise AssertionError with the report's text, unless the verdict is identical or close."""
         __tracebackhide__ = True
@@ -78,6 +85,7 @@ class Report:
             "differences": outcome.total_findings,
             "first_inexact": outcome.inexact,
             "notes": text.notes(outcome),
+            "checks": self.checks,
         }
 
     def text(self, colour: bool = False) -> str:

@@ -40,7 +40,11 @@ def list_rules() -> str:
 def explain_rule(code: str) -> str:
     rule = rule_named(code)
     gives = "a warning" if rule.kind is None else f"a finding of kind {rule.kind.value}"
-    phases = "any" if rule.roles == ANY_ROLE else ", ".join(role.value for role in Role if role in rule.roles)
+    phases = (
+        "any"
+        if rule.roles == ANY_ROLE
+        else ", ".join(dict.fromkeys(role.phase for role in Role if role in rule.roles))
+    )
     rows = {
         "Usual causes": rule.causes,
         "Ignore it if": rule.ignore_if,

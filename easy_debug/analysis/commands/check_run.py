@@ -12,6 +12,7 @@ from easy_debug.analysis.executors import Mapper, mapper
 from easy_debug.analysis.findings.charts import Charts, LastCalls, State
 from easy_debug.analysis.findings.finding import Kind
 from easy_debug.analysis.findings.outcome import Outcome
+from easy_debug.analysis.matching import environments
 from easy_debug.analysis.matching.collectives import RankLog
 from easy_debug.analysis.matching.ranks import RankMatcher
 from easy_debug.analysis.options import Options
@@ -64,13 +65,15 @@ def _last_calls(logs: dict[int, RankLog]) -> list[LastCalls]:
 class _Examination:
     def __init__(self, run: Run, options: Options, everything: bool):
         self.run, self.options, self.everything = run, options, everything
-        self.steps = [step for step in run.steps if selects(options.steps, step)]
+        self.steps = [step for step in run.steps_with_extras if selects(options.steps, step)]
         charts = Charts(self.steps, max(run.world_size, run.ranks[-1] + 1))
         self.outcome = Outcome(has_many_ranks=run.world_size > 1, charts=charts)
+        self.outcome.adapter_failure = completeness.adapter_failure(run)
         self.check = Check(run, options, self.outcome)
         self.reader = StepReader(run, self.steps, options.ranks, options.attempt)
         self.files = FileIntegrity(run, every_byte=everything)
-        self.matcher = RankMatcher(self.check.ranks, options, self.check.witnesses)
+        is_data_only = all(index.facts.data_only for index in run.newest().values())
+        self.matcher = RankMatcher(self.check.ranks, options, self.check.witnesses, is_data_only)
         self.rules = [
             rule(self.check)
             for rule in registry.all_rules().values()
@@ -132,7 +135,7 @@ class _Examination:
             self._report_collectives()
         completeness.report_flaws(run, outcome, options.steps, options.ranks)
         completeness.report_choices(run, outcome, self.reader.repeated)
-        for line in options.unmatched():
+        for line in [*options.unmatched(), *environments.across_ranks(run, self.check.ranks)]:
             outcome.warn(line)
         self._report_absent_ranks()
         for line in completeness.unclean_ends(run, options.ranks):
@@ -142,7 +145,8 @@ class _Examination:
             outcome.compared = outcome.inspected
         elif not outcome.compared and run.world_size == 1:
             outcome.notes.append("this run has one rank only")
-        steps = f", {name_numbers('step', self.steps)}" if self.steps else ""
+        shown = sorted(set(self.steps).intersection(run.steps))
+        steps = f", {name_numbers('step', shown)}" if shown else ""
         outcome.scope = f"on {count(len(self.check.ranks), 'rank')}{steps}"
         return outcome
 

@@ -6,12 +6,14 @@ from easy_debug.analysis.engine.compare_rule import Comparison
 from easy_debug.analysis.engine.pair_review import PairReview
 from easy_debug.analysis.executors import Mapper, mapper
 from easy_debug.analysis.findings.charts import Charts
-from easy_debug.analysis.findings.evidence import JobNumber, SettingsDiffer
+from easy_debug.analysis.findings.evidence import JobNumber, RestOnlyScaled, SettingsDiffer
 from easy_debug.analysis.findings.outcome import Outcome
-from easy_debug.analysis.matching.compared_run import ComparedRun
+from easy_debug.analysis.matching import environments
+from easy_debug.analysis.matching.compared_run import ComparedRun, counted_offset
 from easy_debug.analysis.matching.pair import Pair, errors_of
 from easy_debug.analysis.matching.runs import Aligner
 from easy_debug.analysis.matching.step_of_one_run import Side
+from easy_debug.analysis.measuring import common_factor
 from easy_debug.analysis.measuring.measure_pair import run_task, settled_by_index
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding.recipes import How, Recipe
@@ -30,6 +32,7 @@ _OFF_THE_MEAN = (
 
 
 def _measure(pairs: list[Pair], run_tasks: Mapper) -> None:
+    pairs = [pair for pair in pairs if not pair.left_out]
     settled = [[settled_by_index(task) for task in pair.tasks] for pair in pairs]
     open_tasks = [
         task for pair, results in zip(pairs, settled) for task, result in zip(pair.tasks, results) if not result
@@ -64,6 +67,26 @@ def _lies_among_parts(pair: Pair) -> bool:
     return None not in parts and min(parts) < difference.pair[1] < max(parts)  # type: ignore[type-var]
 
 
+def _causes_first(pairs: list[Pair]) -> list[Pair]:
+    """Clipping spreads one wrong gradient to all others, as a factor. Those then come after it."""
+    places = [number for number, pair in enumerate(pairs) if pair.role is Role.GRAD]
+    sizes = {}
+    for number in places:
+        for task, result in zip(pairs[number].tasks[:1], pairs[number].results):
+            if result.difference is not None:
+                source = task.fits[result.fit][0]
+                sizes[number] = common_factor.sizes_of(source, result.variants[0], result.difference)
+    found = common_factor.find(sizes)
+    if found is None:
+        return pairs
+    ordered = list(pairs)
+    for place, number in zip(places, sorted(places, key=found.explained.__contains__)):
+        ordered[place] = pairs[number]
+        if number not in found.explained:
+            pairs[number].evidence.append(RestOnlyScaled(len(found.explained), found.factor))
+    return ordered
+
+
 def _describe_guesses(source: Recipe, baseline: Recipe) -> str:
     of_source, of_baseline = (
         ", then ".join(join.describe(what) for join, what in r.guesses) for r in (source, baseline)
@@ -74,11 +97,26 @@ def _describe_guesses(source: Recipe, baseline: Recipe) -> str:
 class _RunComparison:
     def __init__(self, source: Run, baseline: Run, noise: Run | None, options: Options):
         self.options = options
-        self.steps = [step for step in sorted({*source.steps, *baseline.steps}) if selects(options.steps, step)]
+        offset = counted_offset(source, baseline) if options.step_offset is None else options.step_offset
+
+        def selected(own: list[int], other: list[int]) -> list[int]:
+            return [
+                step for step in sorted({*(step + offset for step in own), *other}) if selects(options.steps, step)
+            ]
+
+        self.steps = selected(source.steps_with_extras, baseline.steps_with_extras)
+        self.shown_steps = selected(source.steps, baseline.steps)
         self.outcome = Outcome(has_many_ranks=source.world_size > 1, charts=Charts(self.steps, source.world_size))
-        self.source = ComparedRun(source, self.steps, options, is_renamed=True)
+        self.outcome.adapter_failure = completeness.adapter_failure(source, baseline)
+        if offset and options.step_offset is None:
+            self.outcome.notes.append(
+                f"by the trainers' own counts, the source's step 0 is the baseline's step {offset}; see --step-offset"
+            )
+        self.source = ComparedRun(source, self.steps, options, is_renamed=True, offset=offset)
         self.baseline = ComparedRun(baseline, self.steps, options)
-        self.noise = ComparedRun(noise, self.steps, options) if noise else None
+        self.noise = (
+            ComparedRun(noise, self.steps, options, offset=counted_offset(noise, baseline)) if noise else None
+        )
         self.aligner, self.noise_aligner = Aligner(options), Aligner(options)
         self.comparison = Comparison(options, self.outcome, (self.source, self.baseline))
         self.comparison.job_numbers = {run.world_size: JobNumber.WORLD_SIZE for run in (source, baseline)}
@@ -108,7 +146,7 @@ class _RunComparison:
         self.comparison.is_alike = self.aligner.alike
         self.tally.judge.unlike = not self.aligner.alike
         self.tally.judge.start_step(pairs)
-        for pair in pairs:
+        for pair in _causes_first(pairs):
             if damaged:
                 _distrust_digests(pair, damaged)
             if pair.role is Role.RNG and not pair.trouble:
@@ -116,9 +154,16 @@ class _RunComparison:
             if _lies_among_parts(pair):
                 pair.uncertain = _OFF_THE_MEAN
             had_differed = self.comparison.has_differed
+            if pair.role is Role.COLLECTIVE and pair.is_incidental and (had_differed or self.outcome.inexact):
+                pair.left_out = pair.left_out or "a metric may magnify the differences before it without limit"
             of_whole_batch = noise.get((pair.site._replace(micro=0), pair.leaf)) if noise else None
             self.review.take(pair, noise.get((pair.site, pair.leaf), of_whole_batch))
-            if pair.recipes and pair.results and pair.results[0].difference and not pair.skipped:
+            if (
+                pair.recipes
+                and pair.results
+                and pair.results[0].difference
+                and not (pair.skipped or pair.left_out)
+            ):
                 self._keep_fit(pair, had_differed)
 
     def _why_generator_is_skipped(self, pair: Pair) -> str:
@@ -132,7 +177,7 @@ class _RunComparison:
         recipes = self.aligner.fitter.remember(pair, pair.results[0].fit)
         guesses = [join for recipe in recipes for join, _ in recipe.guesses]
         # After a difference, the fit that leaves the least error says nothing.
-        if not guesses or had_differed:
+        if not guesses or had_differed or pair.role.traits.extra:
             return
         self.tally.remark(f"inferred to be {_describe_guesses(*recipes)}", pair.place)
         if any(
@@ -151,7 +196,7 @@ class _RunComparison:
 
     def _report_health(self, noun: str, compared: ComparedRun) -> None:
         run, outcome, ranks = compared.run, self.outcome, self.options.ranks
-        completeness.report_flaws(run, outcome, self.options.steps, compared.ranks)
+        completeness.report_flaws(run, outcome, None if compared.offset else self.options.steps, compared.ranks)
         completeness.report_choices(run, outcome, compared.reader.repeated, noun)
         if absent := [rank for rank in run.absent_ranks if selects(ranks, rank)]:
             outcome.warn(f"the {noun} lacks {name_ranks(absent)} of {run.world_size}: absent, so not compared")
@@ -159,14 +204,15 @@ class _RunComparison:
             outcome.warn(f"in the {noun}, {line}")
 
     def _report_settings(self) -> None:
-        source, baseline = (compared.run.indexes[0].header.numerics() for compared in (self.source, self.baseline))
-        changed = {
-            name: (value, baseline[name]) for name, value in source.items() if baseline.get(name, value) != value
-        }
-        if changed:
-            self.outcome.warn(SettingsDiffer(changed).describe())
+        changes = environments.between_runs(self.source.run, self.baseline.run)
+        if changes.settings:
+            self.outcome.warn(SettingsDiffer(changes.settings).describe())
             for finding in self.outcome.findings[:1]:
-                finding.evidence.append(SettingsDiffer(changed))
+                finding.evidence.append(SettingsDiffer(changes.settings))
+        if changes.environment:
+            self.outcome.warn(SettingsDiffer(changes.environment).describe("environments"))
+        if changes.command:
+            self.outcome.notes.append(SettingsDiffer({"arguments": changes.command}).describe("the commands"))
 
     def finish(self) -> Outcome:
         outcome = self.outcome
@@ -179,10 +225,10 @@ class _RunComparison:
         for note in [*self.aligner.fitter.notes, *self.options.unmatched()]:
             outcome.warn(note)
         self.tally.finish()
-        if self.steps:
+        if self.shown_steps:
             ranks, others = len(self.source.present), len(self.baseline.present)
             against = "" if ranks == others else f" against {others}"
-            outcome.scope = f"on {count(ranks, 'rank')}{against}, {name_numbers('step', self.steps)}"
+            outcome.scope = f"on {count(ranks, 'rank')}{against}, {name_numbers('step', self.shown_steps)}"
         return outcome
 
 

@@ -36,11 +36,14 @@ class Check:
         self.witnesses = Witnesses(run, options)
         self.ranks = {rank for rank in run.ranks if selects(options.ranks, rank)}
         self.stages = {index.rank: index.facts.stage or 0 for index in run.indexes}
+        # The roles of which the filters have let any record through.
+        self.roles: set[Role] = set()
         # The names of which the filters have let any leaf through.
         self._admitted: set[str] = set()
 
     def select(self, records: list[Record]) -> list[Record]:
         selected = self.options.select(records)
+        self.roles.update([record.role for record in selected])
         if self.options.filters_names:
             self._admitted.update(record.name for record in selected)
         return selected
@@ -108,6 +111,18 @@ class CheckRule(Rule):
             return super().report(finding, times)
         self.outcome.filtered[self.code] += times
         return False
+
+    def why_skipped(self) -> str | None:
+        check = self.check
+        if self.across_ranks and len(check.ranks) < 2:
+            return "there is one rank only"
+        # A rule on collectives that takes no records reads their log.
+        is_logged = self.roles == {Role.COLLECTIVE} and type(self).take is CheckRule.take
+        if is_logged and not check.collectives.meetings:
+            return "no collective was logged"
+        if not is_logged and self.roles.isdisjoint(check.roles):
+            return "nothing that it looks at was recorded"
+        return super().why_skipped()
 
     def _finding(self, position: Position, site: Site, leaf: str, ranks: list[int]) -> Finding:
         assert self.kind is not None

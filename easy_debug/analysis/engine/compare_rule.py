@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from easy_debug.analysis.engine.rule import Rule
 from easy_debug.analysis.findings.evidence import JobNumber
@@ -48,7 +49,7 @@ class Case:
 
 
 class CompareRule(Rule):
-    follows_from = CAUSES
+    follows_from: ClassVar[tuple[str, ...]] = CAUSES
 
     def __init__(self, comparison: Comparison):
         super().__init__(comparison.options, comparison.outcome, comparison.ranking)
@@ -56,6 +57,10 @@ class CompareRule(Rule):
 
     def visit(self, case: Case) -> None:
         raise NotImplementedError
+
+    def why_skipped(self) -> str | None:
+        has_seen = not self.roles.isdisjoint(self.comparison.tally.roles)
+        return super().why_skipped() if has_seen else "nothing that it looks at was compared"
 
     def finding(self, case: Case, ranks: Iterable[int] | None = None) -> Finding:
         assert self.kind is not None

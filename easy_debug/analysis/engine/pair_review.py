@@ -20,6 +20,9 @@ class PairReview:
     def take(self, pair: Pair, noise: float | None = None) -> None:
         """`noise` is the leaf's relative error in a third, correct run."""
         tally = self._comparison.tally
+        if pair.left_out:
+            tally.leave_out(pair, pair.left_out)
+            return
         if pair.skipped or pair.trouble:
             tally.remark(pair.skipped or pair.trouble, pair.place, unjudged=not pair.skipped)
             return

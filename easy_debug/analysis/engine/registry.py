@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from easy_debug.analysis.engine.rule import Rule
-from easy_debug.analysis.findings.outcome import Outcome
+from easy_debug.analysis.findings.outcome import Checked, Outcome, Status
 from easy_debug.analysis.findings.rank_and_ignore import Ranking
 from easy_debug.analysis.measuring.difference_evidence import INSPECTED
 from easy_debug.analysis.options import Options
@@ -43,6 +43,13 @@ def refuse_unknown_codes(options: Options) -> None:
         rule_named(code)
 
 
+def _checked(rule: Rule, ranking: Ranking) -> Checked:
+    if ranking.count(rule.code) or (rule.kind is None and rule.has_warned):
+        return Checked(rule.code, Status.FAILED)
+    reason = rule.why_skipped()
+    return Checked(rule.code, Status.SKIPPED if reason else Status.PASSED, reason)
+
+
 def conclude(rules: Sequence[Rule], ranking: Ranking, outcome: Outcome) -> None:
     """Let the rules finish, rank their findings into the outcome, and have the first ones elaborated."""
     by_code = {rule.code: rule for rule in rules}
@@ -50,6 +57,7 @@ def conclude(rules: Sequence[Rule], ranking: Ranking, outcome: Outcome) -> None:
         if code in by_code:
             by_code[code].finish()
     ranking.settle({rule.code: rule.follows_from for rule in rules})
+    outcome.checks = [_checked(rule, ranking) for rule in rules]
     seen: Counter[str] = Counter()
     for finding in outcome.findings:
         seen[finding.code] += 1

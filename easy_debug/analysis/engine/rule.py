@@ -23,6 +23,9 @@ class Rule:
     # It is shown only records of these.
     roles: ClassVar[frozenset[Role]] = ANY_ROLE
 
+    # Whether it would mislead where a framework's names, layouts or groups could not be recorded.
+    needs_adapters: ClassVar[bool] = False
+
     # For `easy-debug explain`: what it means, its usual causes, and when to ignore it.
     summary: ClassVar[str]
     causes: ClassVar[str]
@@ -41,20 +44,34 @@ class Rule:
 
     def __init__(self, options: Options, outcome: Outcome, ranking: Ranking):
         self.options, self.outcome, self.ranking = options, outcome, ranking
+        self.has_warned = False
+        self._unjudged: str | None = None
 
     def report(self, finding: Finding, times: int = 1) -> bool:
-        """Return False if the user has silenced it."""
-        return self.ranking.add(finding, times)
+        """Return False if it is silenced."""
+        return not (self.needs_adapters and self.outcome.adapter_failure) and self.ranking.add(finding, times)
+
+    def why_skipped(self) -> str | None:
+        """Asked at the end, of a rule that found nothing. Return why it had nothing to go by, if so."""
+        if self.options.ignores(self.code):
+            return "--ignore silenced it"
+        return (
+            self.outcome.adapter_failure
+            if self.needs_adapters and self.outcome.adapter_failure
+            else self._unjudged
+        )
 
     def warn(self, message: str) -> None:
         if not self.options.ignores(self.code):
             self.outcome.warn(message)
+            self.has_warned = True
 
     def cannot_judge(self, message: str) -> None:
         if self.options.ignores(self.code):
             self.outcome.ignored[self.code] += 1
         else:
             self.outcome.cannot_judge(message)
+            self._unjudged = message
 
     def finish(self) -> None:
         """Called after the last step."""

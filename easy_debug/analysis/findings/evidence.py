@@ -152,9 +152,28 @@ class OneSideLacks(Evidence):
 class SettingsDiffer(Evidence):
     values: Mapping[str, tuple[str, str]]
 
-    def describe(self) -> str:
+    def describe(self, noun: str = "settings") -> str:
         """It is a warning too, with or without a finding."""
-        return f"settings differ: {', '.join(f'{name} {a} against {b}' for name, (a, b) in self.values.items())}"
+        return f"{noun} differ: {', '.join(f'{name} {a} against {b}' for name, (a, b) in self.values.items())}"
+
+
+@dataclass
+class CallsDiffer(Evidence):
+    """What a module was called with beside its tensors, and its mode, where the two sides' differ."""
+
+    values: Mapping[str, tuple[object, object]]
+
+
+@dataclass
+class RestOnlyScaled(Evidence):
+    """The other gradients of the step are right but for one factor."""
+
+    count: int
+    factor: float
+
+
+class SiblingsAgree(Evidence):
+    """The ranks hold different values here, and one value at the same place in the other blocks."""
 
 
 # Between the ranks of a run
@@ -234,6 +253,7 @@ class CallPart(Enum):
     DTYPES = "dtype"
     ROOT = "root"
     REDUCTION = "reduction"
+    MODULE = "module"
 
 
 @dataclass

@@ -36,6 +36,9 @@ class Cause(str, Enum):
     GRADIENT = "gradient"
     LEARNING_RATE = "learning_rate"
     OPTIMIZER = "optimizer"
+    LOSS = "loss"
+    UPDATE = "update"
+    SAMPLING = "sampling"
     # Of collectives.
     ABSENT = "absent"
     EXCEPTION = "exception"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 from easy_debug.analysis.findings.charts import Charts
 from easy_debug.analysis.findings.finding import Finding
@@ -19,6 +20,20 @@ class Verdict(str, Enum):
     INCONCLUSIVE = "inconclusive"
 
 
+class Status(str, Enum):
+    PASSED = "passed"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+
+
+class Checked(NamedTuple):
+    """What became of one rule."""
+
+    code: str
+    status: Status
+    reason: str | None = None
+
+
 @dataclass
 class Outcome:
     compared: int = 0
@@ -31,6 +46,9 @@ class Outcome:
     ignored: Counter[str] = field(default_factory=Counter)
     filtered: Counter[str] = field(default_factory=Counter)
     warnings: list[str] = field(default_factory=list)
+    checks: list[Checked] = field(default_factory=list)
+    # Why the rules that rest on a framework's names, layouts and groups cannot be asked.
+    adapter_failure: str | None = None
     # Parts that could not be judged. Any of them rules out a pass.
     unjudged: list[str] = field(default_factory=list)
     # Where the two sides stopped being identical, if they did without a finding.

@@ -12,9 +12,11 @@ class Tier(IntEnum):
     FAULT = 0
     # An absence that has an explanation: the job was resumed, or a rank left early.
     EXPECTED_ABSENCE = 1
+    # A value that the job's training need not rest on, such as a metric or a timing.
+    INCIDENTAL = 2
     # An undeclared value on which ranks never agreed, so that it may be meant to differ.
-    NEVER_AGREED = 2
-    NEVER_AGREED_NOR_MOST = 3
+    NEVER_AGREED = 3
+    NEVER_AGREED_NOR_MOST = 4
 
 
 class Moment(IntEnum):

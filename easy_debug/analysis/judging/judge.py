@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from easy_debug.analysis.findings.evidence import Test
 from easy_debug.analysis.judging import allowances
@@ -53,7 +53,9 @@ class _StepErrors:
 
 
 def _is_gradient(pair: Pair) -> bool:
-    return pair.role is Role.GRAD or (pair.role.traits.freeform and bool(_GRADIENT.search(pair.path)))
+    return pair.role in (Role.GRAD, Role.LOCAL_GRAD) or (
+        pair.role.traits.freeform and bool(_GRADIENT.search(pair.path))
+    )
 
 
 def _has_kink(pair: Pair) -> bool:
@@ -95,6 +97,8 @@ class Judge:
         # The largest errors of all steps: in forward passes before this step, in dumps, and of each gradient.
         self._earlier_forward = self._dumps = 0.0
         self._gradient_errors: dict[str, float] = {}
+        # The largest error of each parameter and of its gradient, passed or not, by role and name.
+        self._largest: dict[tuple[Role, str], float] = {}
         self._previous: dict[Hashable, Measurement] = {}
 
     def start_step(self, pairs: Sequence[Pair]) -> None:
@@ -105,12 +109,35 @@ class Judge:
     def rule(self, pair: Pair, measured: Measurement, measured_noise: float | None = None) -> Ruling:
         """`measured_noise` is the relative error of a third, correct run."""
         difference = measured.difference
+        if pair.role is Role.RESULT:  # These are the weights with which the next step would have begun.
+            pair = replace(pair, site=pair.site._replace(role=Role.PARAM))
         noise = max(dtype_noise(side, difference, pair.step is not None) for side in measured.fit)
         previous = self._observe(pair, measured, noise)
         if not difference.unequal:
             return Ruling(limit=JUMP * max(noise, self._coarsest))
+        if pair.role is Role.OPTIMIZER_STATE and not (difference.nonfinite or self.options.exact):
+            return self._rule_on_moment(pair, measured, noise)
         if fixed := self._by_flags(pair, difference):
             return fixed
+        if pair.role is Role.PARAM and pair.is_incidental and previous is None and self._has_rounded:
+            return self._rule_on_new_copy(difference, noise)
+        return self._rule_by_noise(pair, measured, noise, previous, measured_noise)
+
+    def _rule_on_new_copy(self, difference: Difference, noise: float) -> Ruling:
+        """A copy of a model holds the errors of all updates before it was made."""
+        errors = (error for (role, _), error in self._largest.items() if role is Role.PARAM)
+        limit = JUMP * max(noise, *errors, 0.0)
+        return Ruling(difference.error > limit, difference.error, limit, by_update=True)
+
+    def _rule_by_noise(
+        self,
+        pair: Pair,
+        measured: Measurement,
+        noise: float,
+        previous: Measurement | None,
+        measured_noise: float | None,
+    ) -> Ruling:
+        difference = measured.difference
         if pair.role not in (Role.PARAM, Role.BUFFER):
             noise = max(noise, pair.arithmetic)
         if difference.is_estimate:
@@ -122,15 +149,33 @@ class Judge:
         if measured_noise and difference.norm and (difference.size >= _ENOUGH_FOR_NOISE or ruling.wrong):
             limit = max(JUMP * measured_noise, min(noise, FLOAT32))
             ruling = Ruling(difference.error > limit, difference.error, limit)
-        if not ruling.wrong:
+        if not ruling.wrong and pair.role is not Role.LOSS:
             self._take_in(pair, difference, ruling, noise)
         return ruling
+
+    def _rule_on_moment(self, pair: Pair, measured: Measurement, noise: float) -> Ruling:
+        """A master may be off as far as its parameter, and a moment as far as the gradients that it sums or squares."""
+        difference, name = measured.difference, pair.site.name
+        if pair.leaf == "step":
+            return Ruling(difference.error > _SETTINGS_TOLERANCE, difference.error, _SETTINGS_TOLERANCE)
+        floor = max(noise, self._coarsest, PRECISION)
+        if pair.leaf == "master":
+            limit = JUMP * max(floor, self._largest.get((Role.PARAM, name), 0.0))
+        else:
+            fed = max(self._largest.get((Role.GRAD, name), 0.0), self._step.gradients, self._step.weights)
+            limit = 2 * _GRADIENT_JUMP * max(floor, fed)
+        limit *= _estimate_margin(measured)
+        is_wrong = difference.error > limit and not self.drifted
+        return Ruling(is_wrong, difference.error, limit, drifted=self.drifted, by_update=True)
 
     def _observe(self, pair: Pair, measured: Measurement, noise: float) -> Measurement | None:
         """Learn what any pair tells, equal or not. Return its measurement of the step before."""
         role = pair.role
         if role is Role.OPTIMIZER and pair.stored:
             self._is_adaptive = pair.stored.record.owner_type != "SGD"
+        if role in (Role.PARAM, Role.GRAD) and not pair.is_incidental:
+            known = self._largest.get((role, pair.site.name), 0.0)
+            self._largest[role, pair.site.name] = max(known, measured.difference.error)
         if role is Role.GRAD and not measured.difference.unequal:
             self._gradient_errors.setdefault(pair.path, 0.0)
         # Equal activations still say what the gradients were computed in. An equal dump may be unrelated.
@@ -140,7 +185,9 @@ class Judge:
             self._behind_gradients = max(self._behind_gradients, noise, pair.arithmetic)
         if role not in (Role.PARAM, Role.BUFFER, Role.DUMP):
             return None
-        key = (pair.site, pair.leaf, tuple(measured.fit[0].ranks[:1]))
+        # A validation's weights are the same weights.
+        site = pair.site if role is Role.DUMP else pair.site._replace(lane="")
+        key = (site, pair.leaf, tuple(measured.fit[0].ranks[:1]))
         previous, self._previous[key] = self._previous.get(key), measured
         return previous
 
@@ -192,7 +239,7 @@ class Judge:
         rms = self._neighbours.sibling(pair).rms if dims < 2 else 0.0
         if pair.role is Role.PARAM:
             rms = max(rms, 0.5 * self._neighbours.typical_rms(pair.role))
-        elif pair.role is Role.GRAD:
+        elif pair.role in (Role.GRAD, Role.LOCAL_GRAD):
             rms = max(rms, 0.1 * self._neighbours.typical_rms(pair.role))
         # Here nothing but its name says that a leaf is a bias whose gradient is all rounding.
         elif not ("bias" in pair.path and difference.rms < 0.05 * rms and (self._has_rounded or self.unlike)):
@@ -205,7 +252,9 @@ class Judge:
         scale = difference.norm
         if is_freeform and previous and difference.size < _ENOUGH_FOR_SCALE:
             scale = max(scale, previous.difference.norm)
-        if is_freeform or pair.role is Role.GRAD:
+        if pair.role is Role.LOSS and difference.size == 1:
+            scale = max(scale, self._neighbours.loss_scale)
+        if is_freeform or pair.role in (Role.GRAD, Role.LOCAL_GRAD):
             scale = max(scale, self._norm_by_neighbours(pair, difference, measured.dims))
         return scale
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.schema.roles import Role
 
-_ROLES = (Role.PARAM, Role.GRAD, Role.DUMP, Role.FILE)
+_ROLES = (Role.PARAM, Role.GRAD, Role.LOCAL_GRAD, Role.DUMP, Role.FILE)
 
 
 class Matrix(NamedTuple):
@@ -61,3 +61,19 @@ class Neighbours:
 
     def typical_rms(self, role: Role) -> float:
         return self._typical.get(role, 0.0)
+
+    @functools.cached_property
+    def loss_scale(self) -> float:
+        """How far the loss moves for each unit of relative rounding in an output. Its terms may cancel, as GRPO's do."""
+        leaves = {
+            (pair.role, pair.site.name, leaf.path): leaf
+            for pair in self._pairs
+            if pair.role in (Role.OUTPUT, Role.GRAD_OUTPUT) and pair.counterpart
+            for leaf in pair.counterpart.leaves
+        }
+        sensitivities = (
+            (gradient.stats.norm or 0) * (output.stats.norm or 0) / math.sqrt(output.size or 1)
+            for (role, *rest), gradient in leaves.items()
+            if role is Role.GRAD_OUTPUT and (output := leaves.get((Role.OUTPUT, rest[0], rest[1])))
+        )
+        return max(sensitivities, default=0.0)

@@ -50,6 +50,7 @@ class Tally:
         self.roles: set[Role] = set()
         self._remarks: dict[str, dict[str, None]] = {}
         self._unjudged: dict[str, dict[str, None]] = {}
+        self._left_out: dict[str, dict[str, None]] = {}
 
     def remark(self, text: str, place: str, unjudged: bool = False) -> None:
         """Say one thing of many places in one line."""
@@ -57,7 +58,14 @@ class Tally:
         if len(places) < _MOST_PLACES:
             places[place or "the value"] = None
 
+    def leave_out(self, pair: Pair, reason: str) -> None:
+        """Note the phase of something that was not compared, where that is usual."""
+        self._left_out.setdefault(reason, {})[pair.role.phase] = None
+
     def finish(self) -> None:
+        if self._left_out:
+            reasons = (f"{', '.join(phases)} ({reason})" for reason, phases in self._left_out.items())
+            self.outcome.notes.append(f"not compared: {'; '.join(reasons)}")
         for text, places in self._unjudged.items():
             self.outcome.cannot_judge(f"{some(list(places), 2)}: {text}")
         for text, places in self._remarks.items():
@@ -69,6 +77,9 @@ class Tally:
             if result.difference is not None:
                 measured = Measurement(task.fits[result.fit], result.difference, result.variants)
                 judged.append(Judged(measured, self.judge.rule(pair, measured, noise)))
+                continue
+            if pair.role.traits.extra and not result.damaged and pair.role is not Role.TOKENS:
+                self.leave_out(pair, result.trouble)
                 continue
             self.outcome.charts.mark(pair.step, pair.ranks, State.UNJUDGED)
             if result.damaged:
@@ -103,6 +114,9 @@ class Tally:
 
     def _passed(self, pair: Pair, measured: Measurement, ruling: Ruling) -> None:
         difference, (source, baseline) = measured.difference, measured.fit
+        if pair.role.traits.extra and not (difference.basis is Basis.STATS and difference.unequal):
+            self._passed_as_supplement(pair, difference)
+            return
         is_retyped = _is_retyped(measured)
         if is_retyped:
             self.remark(
@@ -124,6 +138,13 @@ class Tally:
                 self.outcome.largest_error = max(self.outcome.largest_error, (ruling.error, pair.place))
         self.outcome.charts.mark(pair.step, source.ranks, State.UNJUDGED if ruling.drifted else state)
         self.outcome.charts.name(pair.site, pair.leaf, ruling.error)
+
+    def _passed_as_supplement(self, pair: Pair, difference: Difference) -> None:
+        """What there is to remark of a loss, a moment or a final weight has been said of what it follows from."""
+        if difference.basis in (Basis.NORM, Basis.SUMS):
+            self.leave_out(pair, "of these shards only the norm could be judged")
+        if difference.distance or (difference.unequal and not pair.recipes):
+            self.outcome.note_inexact(pair.place, pair.step)
 
     def _say_what_estimate_shows(self, pair: Pair, difference: Difference) -> None:
         basis = difference.basis

@@ -48,6 +48,7 @@ def channel_of(call: Call, rank: int) -> Channel:
 def must_match(call: Call) -> dict[CallPart, Hashable]:
     return {
         CallPart.OP: "send" if call.is_point_to_point else call.op,
+        CallPart.MODULE: call.module,
         CallPart.SHAPES: call.shapes,
         CallPart.DTYPES: call.dtypes,
         CallPart.ROOT: call.root,
@@ -85,6 +86,9 @@ class Meeting:
         if len(self.variants) < 2:
             return None
         first, *others = (must_match(call) for call, _ in self.variants.values())
+        # A rank that does not watch the model cannot name its modules.
+        if any(call[CallPart.MODULE] is None for call in (first, *others)):
+            del first[CallPart.MODULE]
         return next((part for part in first if any(other[part] != first[part] for other in others)), None)
 
     def note_wait(self, rank: int, waited: float) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection
 
@@ -11,36 +12,61 @@ from easy_debug.analysis.timeline import completeness
 from easy_debug.analysis.timeline.file_integrity import FileIntegrity
 from easy_debug.analysis.timeline.order import by_site
 from easy_debug.base.selection import selects
+from easy_debug.schema.events import ModelFacts, OptimizerFacts
 from easy_debug.store.runs.run import Run
 from easy_debug.store.runs.step_reader import StepReader
 
 
 class ComparedRun:
-    def __init__(self, run: Run, steps: list[int], options: Options, is_renamed: bool = False):
-        self.run = run
+    def __init__(self, run: Run, steps: list[int], options: Options, is_renamed: bool = False, offset: int = 0):
+        """All steps here are the baseline's, which are `offset` above this run's own."""
+        self.run, self.offset = run, offset
+        self.facts = functools.reduce(ModelFacts.updated, (index.facts for index in run.indexes))
+        self._optimizers = {event.type for index in run.indexes for event in index.events(OptimizerFacts)}
         self._rename = options.renamed if is_renamed and options.renames else str
         # --ranks picks among many. A single process stays whole.
         self.ranks = options.ranks if run.world_size > 1 else None
         was_restarted = any(index.attempt for index in run.indexes)
-        self.reader = StepReader(run, steps, self.ranks, options.attempt if was_restarted else None)
+        self.reader = StepReader(
+            run, [step - offset for step in steps], self.ranks, options.attempt if was_restarted else None
+        )
         self.files = FileIntegrity(run)
         self.present = {rank for rank in run.ranks if selects(self.ranks, rank)}
-        self.first_step = min(run.steps, default=0)
-        self._stopped = completeness.stopped_at(run)
+        self.first_step = min(run.steps, default=0) + offset
+        self._stopped = {rank: step + offset for rank, step in completeness.stopped_at(run).items()}
 
     @property
     def lacks_ranks(self) -> bool:
         return len(self.present) < self.run.world_size
 
     def side(self, step: int) -> Side:
-        writers = list(self.reader.read(step))
+        writers = list(self.reader.read(step - self.offset))
         for index, records in writers:
             self.files.take(index, records)
         is_cut_short = any(last <= step for last in self._stopped.values())
-        return Side(by_site(writers, self._rename), is_cut_short or self.lacks_ranks, self.run.world_size)
+        return Side(
+            by_site(writers, self._rename),
+            is_cut_short or self.lacks_ranks,
+            self.run.world_size,
+            self.facts,
+            self._optimizers,
+        )
 
     def may_have_lost(self, step: int, ranks: Collection[int] | None) -> bool:
         """Whether damage, or a job that is still running or died, explains a record that these ranks, or all, lack."""
         indexes = [index for index in self.run.indexes if ranks is None or index.rank in ranks]
         is_cut_short = any(self._stopped.get(index.rank, math.inf) <= step for index in indexes)
         return bool(self.run.unreadable) or is_cut_short or any(index.is_damaged for index in indexes)
+
+
+def counted_offset(run: Run, baseline: Run) -> int:
+    """Return which of the baseline's steps a run's step 0 is, by what their frameworks counted.
+
+    A run of version 1 did not record the count, and may have been resumed all the same.
+    """
+    if any(each.indexes[0].header.version < 2 for each in (run, baseline)):
+        return 0
+    own, other = (
+        next((index.facts.step_offset for index in each.newest().values()), None) for each in (run, baseline)
+    )
+    return (own or 0) - (other or 0)

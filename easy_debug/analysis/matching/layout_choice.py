@@ -8,8 +8,9 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from easy_debug.analysis.findings.evidence import TypesDiffer, Which
+from easy_debug.analysis.findings.evidence import SiblingsAgree, TypesDiffer, Which
 from easy_debug.analysis.matching.pair import Pair
+from easy_debug.analysis.matching.sibling_blocks import siblings_agree
 from easy_debug.analysis.matching.step_of_one_run import PlacedLeaf, Side, Sides
 from easy_debug.analysis.measuring.measure_pair import Task, run_task
 from easy_debug.analysis.options import Options
@@ -27,6 +28,9 @@ from easy_debug.tensors import dtypes
 
 BothLeaves = tuple[list[PlacedLeaf], list[PlacedLeaf]]
 BothRecipes = tuple[Recipe, Recipe]
+_CUT_AS_PARAMETER = (Role.GRAD, Role.OPTIMIZER_STATE, Role.RESULT)
+# What a mean over the batch or a loss scaler multiplies.
+_SCALED_WITH_LOSS = (Role.GRAD_OUTPUT, Role.LOCAL_GRAD)
 
 
 def _row_bytes(whole: Assembly) -> list[bytes]:
@@ -83,6 +87,11 @@ def _loss_factors(side: Side) -> set[float]:
     return {parts * scale for parts in (shares, shares * micro_batches, 1, micro_batches) for scale in scales}
 
 
+def _loss_ratios(sides: Sides) -> list[float]:
+    source, baseline = map(_loss_factors, sides)
+    return sorted({b / a for a in source for b in baseline}, key=lambda scale: abs(math.log(scale)))
+
+
 def _among_peers(layout: Layout, side: Side, rank: int) -> Layout:
     """A layout from the command line holds among the ranks that share a stage and a part of the batch."""
     place = side.stage(rank), side.cell(rank, 0)
@@ -134,7 +143,7 @@ class Fitter:
         return source, baseline
 
     def _recipes(self, site: Site, path: str, which: Which, side: Side, leaves: list[PlacedLeaf]) -> list[Recipe]:
-        forced = self.options.layout(site.name, path)
+        forced = None if site.role.traits.is_term else self.options.layout(site.name, path)
         has_many_ranks = len({placed.rank for placed in leaves}) > 1
         pieces = []
         for micro, stored, leaf in leaves:
@@ -142,8 +151,11 @@ class Fitter:
             layout = (
                 _among_peers(forced, side, rank) if forced and has_many_ranks else stored.record.layout_of(leaf)
             )
+            if site.role.traits.of_parameter and leaf.shape == ():
+                layout = None  # A step counter is not cut as its parameter is.
             pieces.append(Piece(stored.stored(leaf), rank, side.cell(rank, micro), side.stage(rank), layout))
-        ways = recipes(pieces, site.role, f"{site.name}.{path}", (which, site, path) in self._replicated)
+        is_replicated = (which, site, path) in self._replicated or siblings_agree(side, site, path)
+        ways = recipes(pieces, site.role, f"{site.name}.{path}", is_replicated)
         is_known_dump = site.role is Role.DUMP and (site, path) in self._chosen
         ranks_agree = has_many_ranks and len({placed.leaf.signature for placed in leaves}) == 1
         if is_known_dump and ranks_agree and leaves[0].leaf.stats.norm:
@@ -152,13 +164,13 @@ class Fitter:
 
     def _is_local(self, site: Site, path: str, leaves: BothLeaves) -> bool:
         layouts = [self.options.layout(site.name, path)]
-        if site.role is Role.BUFFER:
-            layouts += [side[0].stored.record.layout_of(side[0].leaf) for side in leaves]
+        if site.role in (Role.BUFFER, Role.RESULT):
+            layouts += [placed.stored.record.layout_of(placed.leaf) for side in leaves for placed in side]
         return any(isinstance(layout, Local) for layout in layouts)
 
     def _likeliest_first(self, site: Site, path: str, fits: list[BothRecipes]) -> list[BothRecipes]:
-        if site.role is Role.GRAD and site.name in self._telling:  # It has the layout of its parameter.
-            of_parameter = self._chosen.get((site._replace(role=Role.PARAM, call=0), path))
+        if site.role in _CUT_AS_PARAMETER and site.name in self._telling:
+            of_parameter = self._chosen.get((site._replace(role=Role.PARAM, call=0), ""))
             fits = [(a, b) for a, b in fits if (a.name, b.name) == of_parameter] or fits
         chosen = self._chosen.get((site, path))
         # The smallest claim first: replicas on both sides are not two concatenations.
@@ -188,7 +200,11 @@ class Fitter:
         noise = max(dtypes.noise(side[0].leaf.dtype) for side in leaves)
         if not self._is_batch_ordered and any(recipe.splits_batch for recipe in fits[0]) and _is_varied(leaves):
             self._settle_batch_order(sides, fits, noise)
-        scales = self._gradient_scales(sides, fits, noise) if site.role is Role.GRAD_OUTPUT else [1.0]
+        scales = self._gradient_scales(sides, fits, noise) if site.role in _SCALED_WITH_LOSS else [1.0]
+        if site.role is Role.LOSS and dtypes.noise(leaves[0][0].leaf.dtype) and math.prod(fits[0][0].shape) == 1:
+            scales = _loss_ratios(sides)
+        if siblings_agree(sides[Which.SOURCE], site, path):
+            pair.evidence.append(SiblingsAgree())
         trials = [(_built(fit, sides, scale), fit) for fit in fits for scale in scales]
         # Pieces that differ among themselves on both sides are no replicas, though some of them pair well.
         trials = [(built, fit) for built, fit in trials if min(side.variants for side in built) == 1] or trials
@@ -223,8 +239,7 @@ class Fitter:
         """Return the factors to try between the sides' losses. The first tensor that can tell settles it for the step."""
         if self._gradient_scale is not None:
             return [self._gradient_scale]
-        source, baseline = map(_loss_factors, sides)
-        scales = sorted({b / a for a in source for b in baseline}, key=lambda scale: abs(math.log(scale)))
+        scales = _loss_ratios(sides)
         if math.prod(fits[0][0].shape) <= 1:
             return scales
         trials = [(fit, scale) for fit in fits for scale in scales]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from easy_debug.analysis.findings.evidence import TypesDiffer, Which
+from easy_debug.analysis.findings.evidence import Evidence, TypesDiffer, Which
 from easy_debug.analysis.measuring.measure_pair import Result, Task
 from easy_debug.analysis.resharding.recipes import Recipe
 from easy_debug.schema.record import Site
@@ -23,6 +23,7 @@ class Pair:
     leaf: str
     ranks: list[int] = field(default_factory=list)
     stored: StoredRecord | None = None
+    counterpart: StoredRecord | None = None
     # The rounding noise of autocast or TF32 where the leaf was made.
     arithmetic: float = 0.0
     # One for each rank where ranks pair directly, else one for all.
@@ -42,14 +43,30 @@ class Pair:
     # or why it could not be compared, or need not be.
     trouble: str = ""
     skipped: str = ""
+    # Why it is left out, where that is usual and worth no warning.
+    left_out: str = ""
+    # What the matching found out, for a finding on this pair.
+    evidence: list[Evidence] = field(default_factory=list)
 
     @classmethod
     def of(cls, step: int, site: Site, leaf: str, *records: StoredRecord, ranks: Iterable[int] = ()) -> Pair:
-        return cls(step, site, leaf, sorted(set(ranks)), records[0], max(map(_arithmetic, records)))
+        return cls(
+            step,
+            site,
+            leaf,
+            sorted(set(ranks)),
+            records[0],
+            next(iter(records[1:]), None),
+            max(map(_arithmetic, records)),
+        )
 
     @property
     def role(self) -> Role:
         return self.site.role
+
+    @property
+    def is_incidental(self) -> bool:
+        return any(stored.record.incidental for stored in (self.stored, self.counterpart) if stored)
 
     @property
     def place(self) -> str:
@@ -65,7 +82,7 @@ class Pair:
 
 
 def _arithmetic(stored: StoredRecord) -> float:
-    is_tf32 = stored.origin.header.settings.tf32 and any(leaf.device != "cpu" for leaf in stored.leaves)
+    is_tf32 = any(leaf.device != "cpu" for leaf in stored.leaves) and stored.origin.settings_of(stored.record).tf32
     return max(dtypes.noise(stored.record.arithmetic), dtypes.noise("tf32") if is_tf32 else 0.0)
 
 

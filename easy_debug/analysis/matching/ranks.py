@@ -14,7 +14,7 @@ from easy_debug.analysis.timeline.order import Name, match_calls, names_of
 from easy_debug.base.selection import Selection, selects
 from easy_debug.schema.layouts import Distinct, Layout, Replicated, replica_class
 from easy_debug.schema.leaf import Signature
-from easy_debug.schema.record import Record
+from easy_debug.schema.record import EVAL_LANE, Record
 from easy_debug.schema.roles import REPLICATED_ROLES, Role
 from easy_debug.store.runs.index import Index
 
@@ -109,8 +109,9 @@ def _by_call(variants: dict[tuple[_Call, ...], list[int]]) -> list[list[_Variant
 class RankMatcher:
     """Is given one writer's records at a time, and keeps only what differs between ranks."""
 
-    def __init__(self, ranks: set[int], options: Options, witnesses: Witnesses):
-        self._ranks, self._options = ranks, options
+    def __init__(self, ranks: set[int], options: Options, witnesses: Witnesses, is_data_only: bool = False):
+        """In a job that spreads nothing but its data, all weights are replicas, whether declared or not."""
+        self._ranks, self._options, self._is_data_only = ranks, options, is_data_only
         self.undeclared = UndeclaredState(witnesses)
         # The `ranks` arguments of the records. None stands for all ranks.
         self.meant_for: set[str | None] = set()
@@ -136,6 +137,8 @@ class RankMatcher:
 
     def take(self, index: Index, records: list[Record]) -> None:
         is_forced = bool(self._options.layouts)
+        if is_forced:
+            records = [record for record in records if not record.role.traits.is_term]
         records = [r for r in records if not r.skipped and (r.role in REPLICATED_ROLES or r.layout or is_forced)]
         by_name = self._of_workers.setdefault(index.rank, {}) if index.worker else {}
         for name, record in zip(names_of(index, records), records):
@@ -146,9 +149,14 @@ class RankMatcher:
             self._fold(index.rank, by_name)
             # Where no pipeline says so, other names of parameters show another stage.
             param = Role.PARAM
+            only_evaluates = not any(role is param and not lane for role, _, lane in by_name)
             self._stages[index.rank] = (
                 index.facts.stage,
-                hash(frozenset([name for role, name, _ in by_name if role is param])),
+                hash(
+                    frozenset(
+                        [name for role, name, lane in by_name if role is param and (only_evaluates or not lane)]
+                    )
+                ),
             )
 
     def _fold(self, rank: int, by_name: dict[Name, list[_Call]]) -> None:
@@ -177,7 +185,7 @@ class RankMatcher:
         spot = Spot(step, name, "", numbers, first.source)
         self.meant_for.add(first.meant_for)
         present = [rank for variant in variants for rank in variant.ranks]
-        if spot.role in REPLICATED_ROLES:
+        if _must_attend(spot):
             absent = self._ranks.difference(present) if len(present) < len(self._ranks) else ()
             meant_for = Selection.of(first.meant_for)
             matched.attendance.append(
@@ -197,7 +205,11 @@ class RankMatcher:
 
     def _groups(self, spot: Spot, leaves: list[tuple[Peers | None, Signature, list[int]]]) -> list[PeerGroup]:
         groups: dict[Peers, dict[Signature, list[int]]] = {}
-        if spot.role.traits.model_state and all(peers is None for peers, _, _ in leaves):
+        is_undeclared = spot.role.traits.model_state and all(peers is None for peers, _, _ in leaves)
+        if is_undeclared and self._is_data_only and spot.role is Role.PARAM:
+            leaves = [((Relation.REPLICATED, "all"), signature, ranks) for _, signature, ranks in leaves]
+            is_undeclared = False
+        if is_undeclared:
             signatures = {rank: signature for _, signature, ranks in leaves for rank in ranks}
             classes = self.undeclared.classes(spot, signatures, self._stages)
             for rank in filter(classes.__contains__, signatures):
@@ -211,6 +223,13 @@ class RankMatcher:
         return [
             PeerGroup(spot, *peers, ranks) for peers, ranks in groups.items() if sum(map(len, ranks.values())) > 1
         ]
+
+
+def _must_attend(spot: Spot) -> bool:
+    """Ranks may evaluate, keep copies, hold moments and outlive their models at their own times."""
+    role, _, lane = spot.name
+    is_own_affair = role.traits.extra or (role.traits.model_state and lane == EVAL_LANE)
+    return role in REPLICATED_ROLES and not is_own_affair
 
 
 def _leaf_attendance(

@@ -18,6 +18,7 @@ from easy_debug.analysis.matching.step_of_one_run import (
     renumber_skips,
     tied_names,
 )
+from easy_debug.analysis.matching.supplements import Supplements
 from easy_debug.analysis.measuring.measure_pair import Task
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding import assembly
@@ -25,6 +26,7 @@ from easy_debug.analysis.timeline.order import merge_orders, order_of
 from easy_debug.schema.layouts import FlatShard, MeshShard, Partial, Shard
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role
+from easy_debug.store.runs.stored_record import StoredRecord
 
 BothRecords = tuple[Gathered, Gathered]
 _MODEL_INPUT = Site(Role.INPUT, "")
@@ -66,6 +68,21 @@ def _whole_record_pair(step: int, site: Site, both: BothRecords) -> Pair | None:
     return pair
 
 
+def _are_cut_apart(site: Site, source: dict[int, StoredRecord], baseline: dict[int, StoredRecord]) -> bool:
+    """Whether the sides deal a tensor out to their ranks in other ways, as ZeRO does and DDP does not."""
+    if not (site.role.traits.of_parameter and source and baseline):
+        return False
+    cuts = [
+        {
+            rank: {leaf.layout for leaf in stored.leaves if isinstance(leaf.layout, FlatShard)}
+            for rank, stored in side.items()
+        }
+        for side in (source, baseline)
+    ]
+    is_dealt = site.role is Role.OPTIMIZER_STATE or any(any(side.values()) for side in cuts)
+    return is_dealt and cuts[0] != cuts[1]
+
+
 class Aligner:
     """Pairs rank with rank where the layouts are alike, and whole with whole where they are not."""
 
@@ -73,6 +90,7 @@ class Aligner:
         self.options = options
         self.alike = True
         self.fitter = Fitter(options)
+        self._supplements: Supplements
 
     def pairs(self, step: int, source: Side, baseline: Side) -> list[Pair]:
         sides = (source, baseline)
@@ -90,7 +108,11 @@ class Aligner:
         if not is_split:
             renumber_skips(sides)
         self.fitter.start_step()
-        return list(self._rank_by_rank(step, sides) if self.alike else self._whole_by_whole(step, sides))
+        self._supplements = Supplements(sides, self.alike)
+        pairs = list(self._rank_by_rank(step, sides) if self.alike else self._whole_by_whole(step, sides))
+        for pair in pairs:
+            pair.left_out = self._supplements.why_left_out(pair)
+        return pairs
 
     def _leaves(self, site: Site, both: BothRecords) -> Iterator[tuple[str, BothLeaves]]:
         by_path: dict[str, BothLeaves] = {}
@@ -104,6 +126,8 @@ class Aligner:
     def _wants(self, site: Site, both: BothRecords) -> bool:
         # Checkpointing on one side only is no difference.
         if not any(both) or (site.role is Role.RECOMPUTE and not all(both)):
+            return False
+        if self._supplements.is_needless(site):
             return False
         if not self.options.filters_names:
             return True
@@ -125,6 +149,10 @@ class Aligner:
                 }
                 for side in sides
             )
+            if _are_cut_apart(site, source, baseline):
+                whole = [(0, stored) for stored in source.values()], [(0, stored) for stored in baseline.values()]
+                yield from self._fitted(step, site, sides, whole) if self._wants(site, whole) else ()
+                continue
             only_baseline = [(0, stored) for rank, stored in baseline.items() if rank not in source]
             only_source = [(0, stored) for rank, stored in source.items() if rank not in baseline]
             shared = [rank for rank in source if rank in baseline]
@@ -190,9 +218,9 @@ class Aligner:
         orders = (a_order, b_order) if source_stages < baseline_stages else (b_order, a_order)
         for site in merge_orders([*orders, b, a]):
             both = (a.get(site, []), b.get(site, []))
-            if site.role is Role.RNG:
+            if site.role is Role.RNG and not all(stored.record.incidental for side in both for _, stored in side):
                 self.fitter.note("generator states were not compared: that takes the same layout on both sides")
-            elif self._wants(site, both):
+            elif site.role is not Role.RNG and self._wants(site, both):
                 yield from self._fitted(step, site, sides, both)
 
     def _fitted(self, step: int, site: Site, sides: Sides, both: BothRecords) -> Iterator[Pair]:

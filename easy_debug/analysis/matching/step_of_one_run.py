@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from easy_debug.analysis.resharding.recipes import BatchOrder, Cell, CommonOrder
 from easy_debug.analysis.timeline.order import ByRank, match_calls, order_of
 from easy_debug.analysis.timeline.topology import Topology, topology
+from easy_debug.schema.events import ModelFacts
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import PASS_ROLES, Role
@@ -35,10 +37,17 @@ class Side:
     # Whether some of the job's ranks are not here.
     is_partial: bool
     world_size: int
+    # Of the whole run: what its watchers found out, and the classes of its optimizers.
+    facts: ModelFacts = field(default_factory=ModelFacts)
+    optimizers: set[str] = field(default_factory=set)
     topology: Topology = field(init=False)
     # The batch size of each cell, and how the cells' rows make the whole batch.
     rows: dict[Cell, int] = field(default_factory=dict)
     order: BatchOrder = CommonOrder.BY_RANK
+    # The records of each site, once they are gathered.
+    gathered: dict[Site, Gathered] = field(default_factory=dict)
+    # By a role and the name of a list of blocks, the layers in each. Filled in when it is asked for.
+    blocks: dict[tuple[Role, str], dict[str, set[tuple[str, str]]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.topology = topology(self.by_rank)
@@ -131,13 +140,21 @@ def gather(side: Side, aliases: dict[str, str]) -> tuple[dict[Site, Gathered], l
     """Return the records of each site over all ranks and micro-batches, and the sites in order."""
 
     def whole(site: Site) -> Site:
-        name = aliases.get(site.name, site.name) if site.role in (Role.PARAM, Role.GRAD) else site.name
-        return site._replace(micro=0, name=name)
+        traits = site.role.traits
+        name = aliases.get(site.name, site.name) if traits.of_parameter else site.name
+        # Each of a rank's pipeline parts records what they have in common.
+        is_merged = traits.is_term or (side.facts.stage is not None and traits.reduced)
+        return site._replace(micro=0, name=name, call=0 if is_merged else site.call)
 
     gathered: dict[Site, Gathered] = {}
     for _, records in sorted(side.by_rank.items()):
+        terms: Counter[str] = Counter()
         for site, stored in records.items():
-            gathered.setdefault(whole(site), []).append((site.micro, stored))
+            micro = site.micro
+            if site.role.traits.is_term:  # One pass may make several, and all are added up.
+                micro, terms[site.name] = terms[site.name], terms[site.name] + 1
+            gathered.setdefault(whole(site), []).append((micro, stored))
+    side.gathered = gathered
     return gathered, list(dict.fromkeys(whole(site) for _, site in order_of(side.by_rank, side.topology.stages)))
 
 
@@ -153,7 +170,8 @@ def fold_stages(gathered: dict[Site, Gathered], side: Side, other: dict[Site, Ga
     shared: dict[Site, dict[int, dict[int, Gathered]]] = {}
     for site, records in gathered.items():
         for micro, stored in records if site.role in PASS_ROLES else ():
-            by_call = shared.setdefault(site._replace(call=0), {}).setdefault(side.stage(stored.rank), {})
+            stage = side.stage(stored.rank) if stored.record.stage is None else stored.record.stage
+            by_call = shared.setdefault(site._replace(call=0), {}).setdefault(stage, {})
             by_call.setdefault(site.call, []).append((micro, stored))
     for site, by_stage in shared.items():
         if len(by_stage) < 2:

@@ -250,7 +250,10 @@ def _own_place(piece: Piece) -> MeshShard | FlatShard | None:
 
 def _of_placed_shards(pieces: Sequence[Piece]) -> Iterator[_Grouping]:
     labels = [
-        layout.ranks if isinstance(layout := _own_place(piece), MeshShard) else piece.stage for piece in pieces
+        layout.ranks
+        if isinstance(layout := _own_place(piece), MeshShard)
+        else (piece.stage, layout and layout.group)
+        for piece in pieces
     ]
     groups = _grouped(pieces, labels)
     wholes = [assembly.from_shards([(p.stored, p.rank, _own_place(p)) for p in group]) for group in groups]  # type: ignore[misc]
@@ -306,7 +309,7 @@ def _inner_joins(grouping: _Grouping, role: Role, dims: int, reductions: list[Jo
 
 def _reductions(grouping: _Grouping, role: Role) -> list[Join]:
     is_scalar = all(part.shape in ((), (1,)) for group in grouping.groups for part in group)
-    means = [Join(How.MEAN), Join(How.WEIGHTED_MEAN)] if is_scalar and role is not Role.GRAD_OUTPUT else []
+    means = [Join(How.MEAN), Join(How.WEIGHTED_MEAN)] if is_scalar and not role.traits.gradient else []
     return [*means, Join(How.SUM)]
 
 
@@ -327,7 +330,9 @@ def recipes(pieces: Sequence[Piece], role: Role, label: str, was_replicated: boo
             if len(shapes) < len(groups):
                 continue
             outers = [SAME]
-            if len(groups) > 1:
+            if len(groups) > 1 and role.traits.is_term:
+                outers = [Join(How.SUM)]
+            elif len(groups) > 1:
                 outers += [*(Join(along, dim) for dim in range(len(shapes[0]))), *reductions]
             for outer in outers:
                 if (shape := _shape_after(outer, shapes)) is not None:

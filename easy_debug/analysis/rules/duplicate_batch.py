@@ -21,7 +21,7 @@ class DuplicateBatch(CheckRule):
     code = "duplicate-batch"
     kind = Kind.DUPLICATE
     roles = frozenset({Role.INPUT})
-    across_ranks = True
+    across_ranks = needs_adapters = True
     summary = "Data-parallel ranks train on the same batch."
     causes = "No DistributedSampler, an iterable dataset that is not split by rank, or the same seed for random batches."
     ignore_if = "Ranks are meant to see the same data, as in a test that overfits one batch."
@@ -43,3 +43,6 @@ class DuplicateBatch(CheckRule):
             finding = self.finding_in(step, stored, next(filter(_is_telling, stored.leaves)), ranks)
             finding.cause = Cause.DATA
             self.report(finding)
+
+    def why_skipped(self) -> str | None:
+        return super().why_skipped() or self._twins.why_none_compared()

@@ -30,7 +30,7 @@ class MissingOnRank(CheckRule):
     code = "missing-on-rank"
     kind = Kind.MISSING
     roles = REPLICATED_ROLES
-    across_ranks = True
+    across_ranks = needs_adapters = True
     summary = "A rank lacks a record that others have, and that it makes at other times."
     causes = (
         "A branch that depends on the rank's own data, such as skipping a bad batch, or a rank with fewer batches."

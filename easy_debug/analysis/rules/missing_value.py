@@ -12,6 +12,7 @@ from easy_debug.schema.roles import Role
 class MissingValue(CompareRule):
     code = "missing-value"
     kind = Kind.MISSING
+    needs_adapters = True
     summary = "Only one side has a record, a leaf or a key."
     causes = (
         "A branch that one side skipped, a renamed or frozen parameter, fewer steps, or other filters when the runs "

@@ -3,12 +3,19 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
-from easy_debug.analysis.findings.evidence import DigestsDiffer, FirstApart, JobNumber, RanksApart, TypesDiffer
+from easy_debug.analysis.findings.evidence import (
+    DigestsDiffer,
+    FirstApart,
+    JobNumber,
+    RanksApart,
+    RestOnlyScaled,
+    TypesDiffer,
+)
 from easy_debug.analysis.findings.finding import Cause, Finding, Kind
-from easy_debug.analysis.findings.position import Tier
+from easy_debug.analysis.findings.position import Moment, Tier
 from easy_debug.analysis.matching.ranks import PeerGroup, Relation
 from easy_debug.analysis.matching.reread_records import Spot
-from easy_debug.analysis.measuring import difference_evidence
+from easy_debug.analysis.measuring import common_factor, difference_evidence
 from easy_debug.schema.leaf import Signature
 from easy_debug.schema.roles import Role
 from easy_debug.tensors import dtypes
@@ -20,13 +27,15 @@ _CAUSES = {
     Role.BUFFER: Cause.WEIGHTS,
     Role.GRAD: Cause.GRADIENT,
     Role.OPTIMIZER: Cause.LEARNING_RATE,
+    Role.OPTIMIZER_STATE: Cause.OPTIMIZER,
+    Role.RESULT: Cause.UPDATE,
 }
 
 
 class ReplicaMismatch(CheckRule):
     code = "replica-mismatch"
     kind = Kind.REPLICA
-    across_ranks = True
+    across_ranks = needs_adapters = True
     summary = "Ranks that should hold the same bits do not."
     causes = (
         "A gradient that was not reduced, clipping or an update on some ranks only, other seeds or learning rates, "
@@ -41,12 +50,35 @@ class ReplicaMismatch(CheckRule):
         super().__init__(check)
         self._last_equal: dict[Hashable, int] = {}
         self._never_agreed: set[Hashable] = set()
+        self._has_compared = False
+        # Of the first step in which gradients come apart: those that are only scaled, and what to say of that.
+        self._only_scaled: set[int] = set()
+        self._scaling: RestOnlyScaled | None = None
+
+    def _find_only_scaled(self, step: Step) -> None:
+        """Clipping spreads one rank's wrong gradient to all of that rank's others, as a factor."""
+        self._only_scaled, self._scaling = set(), None
+        apart = [group for group in step.matched.groups if group.spot.role is Role.GRAD and len(group.ranks) > 1]
+        if len(apart) < 2 or self.ranking.earliest(self.code) is not None:
+            return
+        sizes = {}
+        for group in apart:
+            by_rank = sorted(min(ranks) for ranks in group.ranks.values())
+            fit, result = self.check.witnesses.measure(group.spot, (by_rank[1], by_rank[0]))
+            if result.difference is not None:
+                sizes[id(group)] = common_factor.sizes_of(fit[0], 0, result.difference)
+        if found := common_factor.find(sizes):
+            self._only_scaled, self._scaling = found.explained, RestOnlyScaled(len(found.explained), found.factor)
+
+    def why_skipped(self) -> str | None:
+        return super().why_skipped() or (None if self._has_compared else "no value is known to be replicated")
 
     def visit(self, step: Step) -> None:
+        self._find_only_scaled(step)
         for group in step.matched.groups:
             if group.relation is Relation.DISTINCT:
                 continue
-            spot = group.spot
+            spot, self._has_compared = group.spot, True
             key = spot.name, spot.leaf, group.label
             if len(group.ranks) == 1:
                 if key not in self._last_equal:
@@ -94,6 +126,10 @@ class ReplicaMismatch(CheckRule):
         finding = self.finding_at(step.position_at(spot, first), spot, odd)
         finding.last_equal, finding.compared_ranks = last_equal, (first, second)
         finding.evidence.append(RanksApart(others, (spot.call_on(first), spot.call_on(second))))
+        if id(group) in self._only_scaled:
+            finding.position = finding.position._replace(moment=Moment.AFTER_RECORDS)
+        elif self._scaling and spot.role is Role.GRAD:
+            finding.evidence.append(self._scaling)
         if never_agreed:
             self._never_agreed.add((spot.name, spot.leaf))
             finding.position = finding.position.demoted(

@@ -28,6 +28,7 @@ def _rearrangement(source: Dense, baseline: Dense) -> Evidence | None:
 class ShapeMismatch(CompareRule):
     code = "shape-mismatch"
     kind = Kind.SHAPE
+    needs_adapters = True
     summary = "A value has another shape than the baseline's."
     causes = "Another batch size, sequence length or vocabulary, a transposed weight, or a layout that was declared wrongly."
     ignore_if = "The shapes are meant to differ, as with a resized head. The values are then not compared."

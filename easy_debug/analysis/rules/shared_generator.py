@@ -13,7 +13,7 @@ class SharedGenerator(CheckRule):
     code = "shared-generator"
     kind = None
     roles = frozenset({Role.RNG})
-    across_ranks = True
+    across_ranks = needs_adapters = True
     summary = "Data-parallel ranks draw the same random numbers inside the model."
     causes = "One seed on all ranks, or a resumed job that restores one rank's generator everywhere."
     ignore_if = "Equal dropout masks on different samples do no harm that you care about."
@@ -21,7 +21,6 @@ class SharedGenerator(CheckRule):
     def __init__(self, check: Check):
         super().__init__(check)
         self._twins = DataParallelTwins(self.outcome)
-        self._has_warned = False
 
     def take(self, index: Index, records: list[Record]) -> None:
         for record in records:
@@ -30,9 +29,11 @@ class SharedGenerator(CheckRule):
 
     def visit(self, step: Step) -> None:
         twins = self._twins.end_step()
-        if twins and not self._has_warned:
-            self._has_warned = True
+        if twins and not self.has_warned:
             self.warn(
                 f"{name_ranks(twins[0][1])} have the same generator state (rng) at step {step.number}, so they draw "
                 "the same dropout masks; seed each data-parallel rank differently"
             )
+
+    def why_skipped(self) -> str | None:
+        return super().why_skipped() or self._twins.why_none_compared()

@@ -1,10 +1,17 @@
 from __future__ import annotations
 
 from easy_debug.analysis.engine.compare_rule import Case, CompareRule, Comparison
-from easy_debug.analysis.findings.evidence import BeyondTolerance, FirstDifference, MayBeBfloat16, Test
+from easy_debug.analysis.findings.evidence import (
+    BeyondTolerance,
+    CallsDiffer,
+    FirstDifference,
+    MayBeBfloat16,
+    Test,
+)
 from easy_debug.analysis.findings.finding import Cause, Finding, Kind
 from easy_debug.analysis.judging.ruling import Measurement
 from easy_debug.analysis.judging.tally import Judged
+from easy_debug.analysis.matching.arguments import call_differences
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.measuring import difference_evidence
 from easy_debug.analysis.measuring.measure_pair import Result
@@ -24,6 +31,11 @@ _CAUSES: dict[Role, tuple[Cause, set[Role]]] = {
     Role.GRAD_OUTPUT: (Cause.BACKWARD, {Role.OUTPUT}),
     Role.GRAD: (Cause.GRADIENT, {Role.GRAD_OUTPUT}),
     Role.OPTIMIZER: (Cause.OPTIMIZER, set()),
+    Role.LOSS: (Cause.LOSS, {Role.OUTPUT}),
+    Role.LOCAL_GRAD: (Cause.BACKWARD, {Role.OUTPUT}),
+    Role.OPTIMIZER_STATE: (Cause.OPTIMIZER, set()),
+    Role.RESULT: (Cause.UPDATE, {Role.PARAM, Role.GRAD}),
+    Role.TOKENS: (Cause.SAMPLING, {Role.OUTPUT}),
 }
 # Of a watcher's findings, only so many are worth reading again: the rest are consequences.
 _INSPECTED_CONSEQUENCES = 3
@@ -69,14 +81,42 @@ class ValueMismatch(CompareRule):
     def __init__(self, comparison: Comparison):
         super().__init__(comparison)
         self._last_equal: dict[tuple[Site, str], int | None] = {}
+        # The last call of each site that had other plain arguments or another mode, with its step.
+        self._other_calls: dict[Site, tuple[int | None, CallsDiffer]] = {}
+        self._doubted_loss: Case | None = None
 
     def visit(self, case: Case) -> None:
         pair = case.pair
-        if case.rulings is None:
+        if case.rulings is None or (pair.role is Role.COLLECTIVE and pair.is_incidental):
             return
+        if pair.role is Role.INPUT and (changed := call_differences(pair)):
+            self._other_calls[pair.site._replace(role=Role.OUTPUT)] = pair.step, CallsDiffer(changed)
+        if pair.role.traits.gradient and (case.rulings.wrong or pair.dims):
+            self._settle_loss(is_confirmed=bool(case.rulings.wrong))
         if not case.rulings.wrong:
             self._last_equal[pair.site, pair.leaf] = pair.step
-            return
+        elif pair.role is Role.LOSS and not self.comparison.is_alike:
+            self._doubted_loss = self._doubted_loss or case
+        else:
+            self._report(case)
+
+    def _settle_loss(self, is_confirmed: bool) -> None:
+        """Ranks' losses may add up in a way that we do not know. The first gradient shows whether it is wrong."""
+        case, self._doubted_loss = self._doubted_loss, None
+        if case is not None and is_confirmed:
+            self._report(case)
+        elif case is not None:
+            self.outcome.note_inexact(case.pair.place, case.pair.step)
+            self.comparison.tally.remark(
+                "the ranks' parts do not add up to the baseline's, though the gradients do", case.pair.place
+            )
+
+    def finish(self) -> None:
+        self._settle_loss(is_confirmed=True)
+
+    def _report(self, case: Case) -> None:
+        pair = case.pair
+        assert case.rulings is not None
         worst = max(case.rulings.wrong, key=lambda judged: judged.ruling.error)
         finding = self.finding(
             case, [rank for judged in case.rulings.wrong for rank in _wrong_ranks(judged.measured)]
@@ -87,6 +127,7 @@ class ValueMismatch(CompareRule):
             self._add_measurements(finding, pair, worst)
             finding.estimated = worst.measured.difference.is_estimate and not self.comparison.has_differed
         if not self.comparison.has_differed:
+            finding.evidence += pair.evidence
             self._add_cause(finding, pair)
         self.report(finding)
 
@@ -114,4 +155,7 @@ class ValueMismatch(CompareRule):
             finding.cause, needed = Cause.DATA, set()
         elif pair.role is Role.OPTIMIZER and pair.leaf.rpartition(".")[2] == "lr":
             finding.cause = Cause.LEARNING_RATE
+        if (other_call := self._other_calls.get(pair.site)) and other_call[0] == pair.step:
+            finding.evidence.append(other_call[1])
+            return
         finding.evidence.append(FirstDifference(inputs_agreed=needed <= self.comparison.tally.roles))

@@ -31,6 +31,11 @@ def report_flaws(run: Run, outcome: Outcome, steps: Selection | None, ranks: Sel
         outcome.cannot_judge(f"{what} could not be recorded on {name_ranks(lacking)} of {run.path}: {cause}")
 
 
+def adapter_failure(*runs: Run) -> str | None:
+    gaps = (gap for run in runs for index in run.indexes for gap in index.events(Unrecorded))
+    return next((f"{gap.what} could not be recorded" for gap in gaps if gap.by_adapter), None)
+
+
 def expected_ranks(run: Run, ranks: Selection | None) -> set[int]:
     """Return the ranks that should have recorded, as far as the run's own filters tell."""
     index = run.indexes[0]

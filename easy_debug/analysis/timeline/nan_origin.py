@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from easy_debug.analysis.findings.finding import Cause
 from easy_debug.schema.leaf import Leaf
-from easy_debug.schema.record import Site
+from easy_debug.schema.record import Site, is_inside
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.stored_record import StoredRecord
 
@@ -20,7 +20,11 @@ _CAUSES = {
     Role.BUFFER: Cause.WEIGHTS,
     Role.INPUT: Cause.BETWEEN_MODULES,
     Role.GRAD_OUTPUT: Cause.BACKWARD,
+    Role.LOSS: Cause.LOSS,
+    Role.LOCAL_GRAD: Cause.BACKWARD,
     Role.GRAD: Cause.GRADIENT,
+    Role.OPTIMIZER_STATE: Cause.OPTIMIZER,
+    Role.RESULT: Cause.UPDATE,
 }
 
 
@@ -80,8 +84,9 @@ def op_origin(records: Records, is_skipped: bool) -> Birth | None:
 
 
 def _can_be_blamed(role: Role, is_skipped: bool) -> bool:
-    """In a step that a loss scaler skips, gradients overflow by design, and a dump may be one."""
-    return role.traits.must_be_finite and not (is_skipped and (role.traits.gradient or role.traits.freeform))
+    """In a step that a loss scaler skips, gradients overflow by design, as may the loss or a dump."""
+    may_be_scaled = role.traits.gradient or role.traits.freeform or role is Role.LOSS
+    return role.traits.must_be_finite and not (is_skipped and may_be_scaled)
 
 
 def _feeders(sites: list[Site], at: int) -> Iterator[int]:
@@ -96,6 +101,24 @@ def _feeders(sites: list[Site], at: int) -> Iterator[int]:
             yield number
     if at and sites[at - 1].role is Role.OUTPUT and sites[at - 1].name.startswith(site.name):  # Its last child.
         yield at - 1
+
+
+def _nearest_to_loss(records: Records, sites: list[Site], at: int) -> tuple[int, Leaf] | None:
+    """A compiled block hands out all its gradients at once. Backward began at the one that the model defines last."""
+    first = sites[at]
+    facts = records[first].origin.facts
+    block = next((name for name in (*facts.hidden, *facts.unseen) if is_inside(first.name, name)), None)
+    if block is None:
+        return None
+    defined = {site.name: number for number, site in enumerate(sites) if site.role is Role.PARAM}
+    harmful = [
+        (number, leaf)
+        for number, site in enumerate(sites)
+        if (site.role, site.micro) == (first.role, first.micro) and is_inside(site.name, block)
+        for leaf in records[site].leaves
+        if leaf.is_harmful
+    ]
+    return max(harmful, key=lambda found: defined.get(sites[found[0]].name, 0))
 
 
 def module_origin(records: Records, is_skipped: bool, habitual: Collection[LeafName]) -> Birth | None:
@@ -124,6 +147,8 @@ def module_origin(records: Records, is_skipped: bool, habitual: Collection[LeafN
         if earlier is None:
             break
         at, leaf = earlier, unusual(sites[earlier])[0]
+    if sites[at].role in (Role.LOCAL_GRAD, Role.GRAD):
+        at, leaf = _nearest_to_loss(records, sites, at) or (at, leaf)
     site, stored = sites[at], records[sites[at]]
     previous = next(
         (other for other in reversed(sites[:at]) if other.role in (Role.OUTPUT, Role.GRAD_OUTPUT, Role.DUMP)), None
@@ -135,4 +160,6 @@ def module_origin(records: Records, is_skipped: bool, habitual: Collection[LeafN
 def _saw_sources(site: Site, records: Records) -> bool:
     if site.role is Role.OUTPUT:
         return site._replace(role=Role.INPUT) in records
-    return site.role is not Role.GRAD or any(other.role is Role.GRAD_OUTPUT for other in records)
+    return site.role not in (Role.GRAD, Role.LOCAL_GRAD) or any(
+        other.role is Role.GRAD_OUTPUT for other in records
+    )

@@ -40,7 +40,11 @@ def _guessed_stages(by_rank: ByRank) -> dict[int, int]:
     known: list[set[str]] = []
     stages = {}
     for rank, sites in sorted(by_rank.items()):
-        names = {site.name for site in sites if site.role in (Role.PARAM, Role.GRAD)}
+        names = {
+            site.name
+            for site, stored in sites.items()
+            if site.role in (Role.PARAM, Role.GRAD) and not stored.record.incidental
+        }
         names = names or {site.name for site in sites if site.role is Role.OUTPUT and site.name}
         alike = (
             stage for stage, other in enumerate(known) if 2 * len(names & other) > min(len(names), len(other))

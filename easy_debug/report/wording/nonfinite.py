@@ -19,6 +19,12 @@ _ORIGINS: dict[tuple[Role, Cause | None], str] = {
     ): "the parameter was not finite when the step began: look at the update before, or the checkpoint",
     (Role.BUFFER, Cause.WEIGHTS): "the buffer was not finite when the step began",
     (Role.GRAD, Cause.GRADIENT): "the gradients of all outputs were finite",
+    (Role.LOSS, Cause.LOSS): "the model's outputs were finite, and the loss is not",
+    (
+        Role.OPTIMIZER_STATE,
+        Cause.OPTIMIZER,
+    ): "the optimizer held it before this update: look at the last, or the checkpoint",
+    (Role.RESULT, Cause.UPDATE): "it came with the last update",
 }
 
 

@@ -13,6 +13,8 @@ _FIRST_APART = {
     Role.BUFFER: "a buffer came apart first",
     Role.GRAD: "a gradient came apart first: it was not reduced, or was changed afterwards on some ranks",
     Role.OPTIMIZER: "the learning rate, or another setting of the optimizer, came apart first",
+    Role.OPTIMIZER_STATE: "the optimizer's state came apart first: it was not restored or updated on all ranks alike",
+    Role.RESULT: "the weights came apart in the last update",
 }
 
 

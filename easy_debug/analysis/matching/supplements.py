@@ -1,0 +1,77 @@
+"""Records that a correct run may lack, or that add nothing to others: which are compared, and why some are not."""
+
+from __future__ import annotations
+
+from easy_debug.analysis.matching.pair import Pair
+from easy_debug.analysis.matching.step_of_one_run import Side, Sides
+from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.record import Site, is_inside
+from easy_debug.schema.roles import Role
+
+_ONE_SIDE = "only one side has it"
+
+
+def _names_with_gradients(side: Side) -> set[str]:
+    return {site.name for records in side.by_rank.values() for site in records if site.role is Role.GRAD}
+
+
+def _is_hidden(site: Site, side: Side) -> bool:
+    is_in_block = any(is_inside(site.name, block) for block in (*side.facts.hidden, *side.facts.unseen))
+    return site.role.traits.of_call and (is_in_block or site.name in side.facts.unseen)
+
+
+def _says_nothing(leaf: Leaf) -> bool:
+    """A master is kept by some frameworks only, and some make their moments as zeros before the first step."""
+    return leaf.path == "master" or leaf.stats.norm == 0 or leaf.value == "0.0" or not leaf.size
+
+
+def _is_same_call(pair: Pair) -> bool:
+    """Calls of one op are numbered together, so one more call for logging shifts all later ones."""
+    stored, other = pair.stored, pair.counterpart
+    return stored is not None and other is not None and stored.source_text == other.source_text
+
+
+class Supplements:
+    """Of one step."""
+
+    def __init__(self, sides: Sides, are_alike: bool):
+        self._sides, self._are_alike = sides, are_alike
+        self._with_gradients = _names_with_gradients(sides[0]) | _names_with_gradients(sides[1])
+
+    def is_needless(self, site: Site) -> bool:
+        """The terms of a gradient stand in for it only where no optimizer is given it."""
+        return site.role.traits.is_term and site.name in self._with_gradients
+
+    def why_left_out(self, pair: Pair) -> str:
+        role, (source, baseline) = pair.role, self._sides
+        if pair.lacking is not None and (reason := self._why_lacking(pair, self._sides[pair.lacking])):
+            return reason
+        if role is Role.OPTIMIZER_STATE and source.optimizers != baseline.optimizers:
+            return "the optimizers are of different classes"
+        if (
+            role is Role.COLLECTIVE
+            and pair.is_incidental
+            and not (self._are_alike and pair.tasks and _is_same_call(pair))
+        ):
+            return "the runs make different calls"
+        is_gap = pair.stored is not None and pair.stored.record.gap is not None
+        is_misfit = not is_gap and (pair.trouble or pair.skipped or (pair.shapes and not self._are_alike))
+        if is_misfit and role is not Role.TOKENS and (role.traits.extra or pair.is_incidental):
+            return "its parts could not be put together"
+        return ""
+
+    def _why_lacking(self, pair: Pair, lacking: Side) -> str:
+        role = pair.role
+        if role.traits.extra and role.value not in lacking.facts.phases:
+            return "one run did not record this phase"
+        if _is_hidden(pair.site, lacking):
+            return "inside torch.compile on one side"
+        if role is Role.OPTIMIZER_STATE:
+            leaves = [leaf for leaf in (pair.stored.leaves if pair.stored else ()) if pair.leaf in ("", leaf.path)]
+            return (
+                "only one side has masters, or moments that are still zero"
+                if all(map(_says_nothing, leaves))
+                else ""
+            )
+        # What a loss or its terms lead to is missing too, and the last update is another in a shorter run.
+        return _ONE_SIDE if pair.is_incidental or role in (Role.LOSS, Role.LOCAL_GRAD, Role.RESULT) else ""
