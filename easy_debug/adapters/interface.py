@@ -108,6 +108,9 @@ class Job(Protocol):
 
     def generation_ends(self, model: Module, tokens: Tensor | None) -> None: ...
 
+    def compiling_begins(self) -> None:
+        """Tell that this is the last moment to put hooks where a compiler will see them."""
+
     def step_is(self, count: int) -> None:
         """Tell the framework's own number for the present step. Only the first time counts."""
 

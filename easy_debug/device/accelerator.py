@@ -44,6 +44,12 @@ def start_copy_to_host(tensor: Any) -> Any:
     return host.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
 
 
+def upload(array: Any, device: Any) -> Any:
+    """Only a copy from pinned memory does not wait for the device."""
+    host = _torch().from_numpy(array)
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
+
+
 def synchronize(device: Any) -> None:
     """Wait for all streams of a device."""
     if device.type == "cuda":

@@ -28,6 +28,9 @@ class Compile(Adapter):
         return self.inner_attribute in module._modules or getattr(module, "_compiled_call_impl", None) is not None
 
     def attach(self, job: Job) -> None:
+        job.observe(
+            sys.modules["torch._dynamo.convert_frame"], "_compile", lambda *_, **__: job.compiling_begins()
+        )
         # A compiled module warns of global hooks, which ends a job that runs with warnings as errors.
         modules = sys.modules["torch"].nn.modules.module
         if hasattr(modules, "_has_any_global_hook"):
@@ -72,13 +75,21 @@ def keep_in_order(op: Any) -> None:
         _register_effectful_op(op._opoverload, _EffectType.ORDERED)
 
 
-def traced_line() -> tuple[str, str, int]:
+def is_in_subgraph() -> bool:
+    """Whether Dynamo is tracing the body of a checkpoint, a branch or an autograd function."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output.current_tracer.parent is not None
+
+
+def traced_line(skip_torch: bool = False) -> tuple[str, str, int]:
     """Return the function, file and line of the user's code that Dynamo is tracing now."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     try:
         frame = InstructionTranslator.current_tx().output.current_tx
-        while frame.f_globals.get("__name__", "").partition(".")[0] == "easy_debug":
+        skipped = ("easy_debug", "torch") if skip_torch else ("easy_debug",)
+        while frame.parent and frame.f_globals.get("__name__", "").partition(".")[0] in skipped:
             frame = frame.parent
         return frame.f_code.co_name, frame.f_code.co_filename, frame.lineno
     except AttributeError:

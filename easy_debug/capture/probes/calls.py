@@ -69,12 +69,13 @@ class Calls:
         if Role.INPUT not in self._records.roles:
             return
         record = self.new_record(site, Role.INPUT)
-        record.arguments = describe_arguments(args, kwargs)
+        record.arguments = None if self._records.traced else describe_arguments(args, kwargs)
         if is_batch:
             record.root = WITH_GRADIENTS if torch.is_grad_enabled() else WITHOUT_GRADIENTS
         self._records.put(record, Named(site.name, _with_descents(values, descents), site.kind))
 
-    def record_output(self, site: ModuleSite, output: Any) -> None:
+    def record_output(self, site: ModuleSite, output: Any) -> Record | None:
+        """Return the template of the outputs' gradients, if they are wanted."""
         role = Role.RECOMPUTE if autograd.is_recomputing() else Role.OUTPUT
         record, tensors = self.new_record(site, role), list(tensors_in(output))
         values = self._values(site, role, tensors)
@@ -83,8 +84,11 @@ class Calls:
             values = _with_descents(values, producers.outputs(site, (value.content for value in values), weights))
         self._records.put(record, Named(site.name, values, site.kind))
         differentiated = _differentiated_call(site, record) if Role.GRAD_OUTPUT in self._records.roles else None
-        if differentiated is not None:
-            self._hook_gradients(site, structs.replace(differentiated, role=Role.GRAD_OUTPUT), tensors)
+        if differentiated is None:
+            return None
+        template = structs.replace(differentiated, role=Role.GRAD_OUTPUT)
+        self._hook_gradients(site, template, tensors)
+        return template
 
     def _hook_gradients(self, site: ModuleSite, template: Record, outputs: list[Value]) -> None:
         for path, tensor, *_ in self._records.admitted(site.name, outputs, site.kind):

@@ -17,17 +17,30 @@ _HIDES_MODULES = (
     "torch.compile hides {} from watch(), so the inputs, outputs and gradients of the modules in there are not "
     "recorded. To record them, use run --inside-compiled, or run once with TORCHDYNAMO_DISABLE=1."
 )
+_OUT_OF_REACH = (
+    "modules that are both compiled and checkpointed are not recorded, even with --inside-compiled. "
+    "To record them, run once without checkpointing, or with TORCHDYNAMO_DISABLE=1."
+)
 
 
 def was_traced(sites: ModuleSites) -> bool:
     return bool(traced_classes) and any(site.kind.__name__ in traced_classes for site in sites)
 
 
+def _hides(hidden: list[str]) -> str | None:
+    return _HIDES_MODULES.format(some([name or "the model" for name in hidden])) if hidden else None
+
+
+def _out_of_reach(sites: ModuleSites) -> str | None:
+    from easy_debug.capture.probes.calls_in_graph import out_of_reach
+
+    return _OUT_OF_REACH if any(site.kind.__name__ in out_of_reach for site in sites) else None
+
+
 def note_hidden_modules(session: Session, sites: ModuleSites) -> tuple[list[str], list[str]]:
     """Return the facts `hidden` and `unseen`. The model's own state and gradients are recorded, so this only warns."""
     unseen = [sites.prefix] if was_traced(sites) and not sites.hidden else []
-    if hidden := sites.hidden or unseen:
-        text = _HIDES_MODULES.format(some([name or "the model" for name in hidden]))
+    if text := _out_of_reach(sites) if sites.looks_inside else _hides(sites.hidden or unseen):
         warn_once(text, text)
         session.say_once(Note(text))
     return list(sites.hidden), unseen

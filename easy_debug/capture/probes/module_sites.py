@@ -38,10 +38,16 @@ class ModuleSite:
 
 # Each gets a site, and what torch gives a hook after the module.
 Callback = Callable[[ModuleSite, Any, Any], None]
+# Makes what a site's hook for inputs or for outputs does inside a compiled graph.
+Tapper = Callable[[ModuleSite, Role], hooks.Action]
 
 
 class ModuleSites:
-    def __init__(self, prefix: str, on_model: Callback, on_input: Callback, on_output: Callback):
+    def __init__(
+        self, prefix: str, on_model: Callback, on_input: Callback, on_output: Callback, tap: Tapper | None = None
+    ):
+        """With `tap`, the modules inside what is compiled are hooked too."""
+        self._tap = tap
         self.prefix = prefix
         self._on_model, self._on_input, self._on_output = on_model, on_input, on_output
         self._sites: dict[int, ModuleSite] = {}
@@ -49,6 +55,10 @@ class ModuleSites:
         self.hidden: list[str] = []
         # Of all modules and wrappers by their ids, hooked or not. They lack the prefix, which ranks may not share.
         self.names: dict[int, str] = {}
+
+    @property
+    def looks_inside(self) -> bool:
+        return self._tap is not None
 
     def __iter__(self) -> Iterator[ModuleSite]:
         return iter(self._sites.values())
@@ -68,6 +78,8 @@ class ModuleSites:
         inside: str | None = None
         for node in tree.nodes:
             if inside is not None and node.name.startswith(inside):
+                if self._tap and not any(adapter.refuses_hooks(node.core) for adapter in refusing):
+                    yield node, node.core
                 continue
             target = node.core
             # A compiled module cannot be tested for truth: that asks for its length.
@@ -104,6 +116,11 @@ class ModuleSites:
         on_input, on_output = functools.partial(self._on_input, site), functools.partial(self._on_output, site)
         site.hooks.append(hooks.before_module(target, place(Role.INPUT, name), on_input))
         site.hooks.append(hooks.after_module(target, place(Role.OUTPUT, name), on_output))
+        if self._tap:
+            site.hooks[-2].in_graph, site.hooks[-1].in_graph = (
+                self._tap(site, Role.INPUT),
+                self._tap(site, Role.OUTPUT),
+            )
         return site
 
     def carry(self, cargo: object) -> None:

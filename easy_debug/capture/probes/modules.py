@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from re import Pattern
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from msgspec import structs
@@ -35,7 +36,11 @@ from easy_debug.capture.runtime.guard import guarded
 from easy_debug.capture.runtime.updates import callers
 from easy_debug.ranks.job import job
 from easy_debug.schema.layouts import Layout
-from easy_debug.schema.roles import PASS_ROLES, Phases, Role
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import PASS_ROLES, Phases, Role, place
+
+if TYPE_CHECKING:
+    from easy_debug.capture.probes.calls_in_graph import Traced
 
 _CALL_CODE = torch.nn.Module._call_impl.__code__
 
@@ -50,6 +55,7 @@ class ModelWatcher(Watcher):
         phases: Phases,
         layouts: Sequence[tuple[Pattern[str], Layout]] = (),
         prefix: str | None = None,
+        inside_compiled: bool = False,
     ):
         super().__init__()
         tree = ModelTree(model)
@@ -69,7 +75,9 @@ class ModelWatcher(Watcher):
         # How many calls of the model are under way: all, those that an adapter told of, and those of `generate`.
         self._depth = self._told = self._generating = 0
 
-        self.sites = ModuleSites(self.prefix, self._on_model, self._on_input, self._on_output)
+        self.sites = ModuleSites(
+            self.prefix, self._on_model, self._on_input, self._on_output, self._tap if inside_compiled else None
+        )
         self.sites.update(tree)
         self.clock = Clock(self._on_gradients, self._on_updated)
         self._find_optimizers(tree)
@@ -222,6 +230,10 @@ class ModelWatcher(Watcher):
             self._told = max(self._told - site.is_root, 0)
             self._on_output(site, (), output)
 
+    @property
+    def is_running(self) -> bool:
+        return self._depth > 0
+
     def _calls_under_way(self) -> int:
         """Count the model's calls on the stack."""
         modules = (frame.f_locals["self"] for frame in callers() if frame.f_code is _CALL_CODE)
@@ -269,18 +281,38 @@ class ModelWatcher(Watcher):
         if self._is_on(self.clock.now()) and not autograd.is_recomputing():
             self._calls.record_input(site, args, kwargs, is_batch=site.is_root and self._depth == 1)
 
-    def _on_output(self, site: ModuleSite, args: Any, output: Any) -> None:
+    def _on_output(self, site: ModuleSite, args: Any, output: Any) -> Record | None:
         ends_pass = False
         if site.is_root and not autograd.is_recomputing():
             self._depth = max(self._depth - 1, 0)
             ends_pass = not self._depth
         if not self._is_on(self.clock.now()):
-            return
-        self._calls.record_output(site, output)
+            return None
+        of_gradients = self._calls.record_output(site, output)
         if ends_pass and self.state.after_forward():
             self._tell_facts()
         if ends_pass and torch.is_grad_enabled():
             self._hook_parameters()
+        return of_gradients
+
+    def _tap(self, site: ModuleSite, role: Role) -> Callable[..., None]:
+        from easy_debug.capture.probes.calls_in_graph import Tap
+
+        return Tap(place(role, site.name), functools.partial(self._on_traced, site, role), role is Role.OUTPUT)
+
+    def _on_traced(self, site: ModuleSite, role: Role, traced: Traced, tensors: dict[str, torch.Tensor]) -> Any:
+        """Do what the hooks would have done. The tensors' paths are their keys."""
+        self._records.traced = traced.line, traced.autocast
+        try:
+            with torch.set_grad_enabled(traced.has_gradients):
+                if role is Role.INPUT:
+                    return self._take_call(site, (), tensors)
+                template = self._on_output(site, (), tensors)
+        finally:
+            self._records.traced = None
+        if template is None or not traced.has_gradients:
+            return None
+        return lambda path, gradient: self._calls.record_gradient(site, template, path, None, gradient)
 
     def on_generation(self, module: torch.nn.Module) -> None:
         if id(module) in self.sites.names:

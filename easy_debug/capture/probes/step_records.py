@@ -44,6 +44,8 @@ class StepRecords:
         # None if the step is not wanted.
         self.session: Session | None = None
         self.stage: int | None = None
+        # While an op of a compiled graph runs: the line and the autocast under which it was traced.
+        self.traced: tuple[tuple[str, int], str | None] | None = None
         self._level = Level.TENSOR
 
     def is_at(self, step: int) -> bool:
@@ -63,7 +65,10 @@ class StepRecords:
     def new(self, role: Role) -> Record:
         """Return a record of this step and the user's present line, with no name yet."""
         assert self.session is not None and self.step is not None
-        label, variant = self.session.source(environment.model_frame(sys._getframe(1)))
+        if self.traced is None:
+            label, variant = self.session.source(environment.model_frame(sys._getframe(1)))
+        else:
+            label, variant = self.session.source_at(*self.traced[0])
         record = Record(
             step=self.step,
             role=role,
@@ -74,7 +79,7 @@ class StepRecords:
             level=self._level_of(role),
             leaves=[],
         )
-        self.session.stamp(record)
+        self.session.stamp(record, self.traced and self.traced[1])
         return record
 
     def admitted(self, name: str, values: Iterable[Value], kind: type | None = None) -> list[Value]:

@@ -23,6 +23,9 @@ class WatchedModel(Protocol):
     state: ModelState
     sites: ModuleSites
 
+    @property
+    def is_running(self) -> bool: ...
+
 
 # In the order in which they were made.
 _open: dict[WatchedModel, None] = {}

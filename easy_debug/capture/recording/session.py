@@ -101,9 +101,11 @@ class Session:
             self._labels[label] += 1
         return source
 
-    def stamp(self, record: Record) -> None:
-        """Give a record the settings of torch as they are now."""
+    def stamp(self, record: Record, autocast: str | None = None) -> None:
+        """Give a record the settings of torch as they are now. A compiled graph has its autocast built in."""
         settings = environment.numeric_settings()
+        if autocast:
+            settings = structs.replace(settings, autocast=autocast)
         if settings not in self._settings_numbers:
             self.tell_launch()
             self._settings_numbers[settings] = len(self._settings_numbers) + 1

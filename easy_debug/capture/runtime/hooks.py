@@ -31,10 +31,14 @@ class Hook:
         self._what, self._action, self._first = what, action, first
         self._module = None if module is None else weakref.ref(module)
         self._handle: Any = None
+        # What Dynamo is to trace in the action's place.
+        self.in_graph: Action | None = None
 
     def __call__(self, subject: Any, *seen: Any) -> Any:
         if torch.compiler.is_compiling():
             note_traced(type(subject).__name__)
+            if self.in_graph is not None:
+                self.in_graph(subject, *seen)
             return None
         action = self._action
         if action is None:

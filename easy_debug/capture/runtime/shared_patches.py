@@ -27,6 +27,7 @@ model_called, model_returned = Listeners(), Listeners()
 generation_begins, generation_ends = Listeners(), Listeners()
 # With a `Backward`.
 backward_begins = Listeners()
+compiling_begins = Listeners()
 # These loop over lists that undoing changes. The garbage collector may end a watcher in the middle of one.
 _LOOPS = (STEP_CODE, importlib._bootstrap._find_spec.__code__)  # type: ignore[attr-defined]
 
@@ -103,6 +104,9 @@ class _AdaptersJob:
 
     def generation_ends(self, model: Any, tokens: Any) -> None:
         generation_ends.call(model, tokens)
+
+    def compiling_begins(self) -> None:
+        compiling_begins.call()
 
     def step_is(self, count: int) -> None:
         job.note_frameworks_step(count)

@@ -138,11 +138,11 @@ def sketch(tensor: torch.Tensor, layout: Layout | None, finite: bool = True) -> 
 
 def samples(tensor: torch.Tensor, layout: Layout | None) -> torch.Tensor:
     shape, device = tuple(tensor.shape), tensor.device
-    # The upload synchronises, once for each shape.
     where = _cached(
-        (device, shape, layout), lambda: torch.tensor(sampled_positions(shape, layout).in_shard, device=device)
+        (device, shape, layout), lambda: accelerator.upload(sampled_positions(shape, layout).in_shard, device)
     )
-    return tensor.take(where)
+    # On another stream the upload may not have arrived, and a wild position would end the job.
+    return tensor.take(where.clamp(0, tensor.numel() - 1))
 
 
 def exact_digest(tensor: torch.Tensor) -> torch.Tensor:

@@ -72,9 +72,10 @@ class _FoundWatcher(ModelWatcher):
 
 
 class Discovery:
-    def __init__(self, phases: Phases, on_nonfinite: str, is_wanted: Callable[[], bool]):
+    def __init__(self, phases: Phases, on_nonfinite: str, inside_compiled: bool, is_wanted: Callable[[], bool]):
         """`is_wanted` says whether this process is to be recorded, which a child learns late."""
         self._phases, self._on_nonfinite, self._is_wanted = phases, on_nonfinite, is_wanted
+        self._inside_compiled = inside_compiled
         self._seen: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.has_found_model = False
@@ -85,6 +86,8 @@ class Discovery:
         self.attachments.listen(shared_patches.model_called, "a model", self._on_model_called)
         self.attachments.listen(shared_patches.generation_begins, "a model", self._on_generation)
         self.idle_models = IdleModels(phases, self.attachments)
+        if inside_compiled:
+            self.attachments.listen(shared_patches.compiling_begins, "a model", self._on_compiling)
         self.attachments.listen(updates.stepping, "an optimizer", self._on_step)
         self.attachments.listen(lifetime.ending, "the end of the run", self._mark_compiled_models)
 
@@ -99,6 +102,12 @@ class Discovery:
     def _on_generation(self, module: Module) -> None:
         if watcher := self._watch_if_new(module):
             watcher.on_generation(module)
+
+    def _on_compiling(self) -> None:
+        """A function that is compiled may call any model, and no hook would tell us first."""
+        if self._is_wanted() and not any(watcher.is_running for watcher, _ in open_watchers()):
+            for model in self.idle_models.unwatched():
+                self._watch(model)
 
     def _watch_if_new(self, module: Module) -> ModelWatcher | None:
         if id(module) in self._seen or not self._is_wanted() or registry.current_pass().is_rehearsal:
@@ -121,7 +130,9 @@ class Discovery:
         core = ModelTree(model).nodes[0].core
         if any(part is core for _, other in open_watchers() for part in other.modules()):
             return None
-        watcher = _FoundWatcher(model, Filters(on_nonfinite=self._on_nonfinite), self._phases)
+        watcher = _FoundWatcher(
+            model, Filters(on_nonfinite=self._on_nonfinite), self._phases, inside_compiled=self._inside_compiled
+        )
         weakref.finalize(model, self._forget, list(parts)).atexit = False
         # The optimizer must be known before its first step, or micro-batches would count as steps.
         found = (member for each in _instances(torch.optim.Optimizer) for member in holdings.members(each))

@@ -87,7 +87,7 @@ def _watch(request: Request) -> None:
     from easy_debug.capture.probes.watch import watch_ops
     from easy_debug.capture.unchanged_script.discovery import Discovery
 
-    _discovery = Discovery(request.phases, request.on_nonfinite, _is_wanted)
+    _discovery = Discovery(request.phases, request.on_nonfinite, request.inside_compiled, _is_wanted)
     if request.collectives and torch.distributed.is_available():
         if request.in_child:  # It does not yet know whether it is a rank or a DataLoader's worker.
             collectives.start_watching()
