@@ -17,6 +17,8 @@ def _names_with_gradients(side: Side) -> set[str]:
 
 def _is_hidden(site: Site, side: Side) -> bool:
     is_in_block = any(is_inside(site.name, block) for block in (*side.facts.hidden, *side.facts.unseen))
+    # An output that a compiled block also uses itself, as logits are for the loss, gets that gradient unseen.
+    is_in_block |= site.role is Role.GRAD_OUTPUT and site.name in side.facts.hidden
     return site.role.traits.of_call and (is_in_block or site.name in side.facts.unseen)
 
 

@@ -19,14 +19,24 @@ _MOST_LEFT = 0.8
 class Sizes(NamedTuple):
     """The norms of source and baseline, and their distance. These three give the angle between the two."""
 
-    source: float
+    # None for a sum of terms, whose norm the index does not tell.
+    source: float | None
     baseline: float
     distance: float
 
-    def left_by(self, factor: float) -> float:
-        """Return the distance of the source from the baseline times a factor."""
-        squares = (1 - factor) * (self.source**2 - factor * self.baseline**2) + factor * self.distance**2
-        return math.sqrt(max(squares, 0.0))
+    def is_explained_by(self, factor: float) -> bool:
+        if self.source is None:
+            return self.distance <= _ESTIMATE_MARGIN * abs(1 - factor) * self.baseline
+        # The squared distance of the source from the baseline times the factor.
+        left = (1 - factor) * (self.source**2 - factor * self.baseline**2) + factor * self.distance**2
+        return left < (_MOST_LEFT * self.distance) ** 2
+
+    @property
+    def own_factor(self) -> float | None:
+        """The factor, if the source is little else than a multiple of the baseline."""
+        if self.source is None or self.distance > _ESTIMATE_MARGIN * abs(self.source - self.baseline):
+            return None
+        return self.source / self.baseline
 
 
 class CommonFactor(NamedTuple):
@@ -35,22 +45,19 @@ class CommonFactor(NamedTuple):
 
 
 def sizes_of(source: Assembly, variant: int, difference: Difference) -> Sizes | None:
-    """Return None where the index does not tell the source's norm."""
-    if source.op or difference.nonfinite or not difference.norm:
+    if difference.nonfinite or not difference.norm:
         return None
     leaves = {id(stored): stored.leaf for stored in source.leaves(variant)}
     norm = math.hypot(*(leaf.stats.norm or 0.0 for leaf in leaves.values()))
-    return Sizes(norm, difference.norm, difference.distance)
+    return Sizes(None if source.op else norm, difference.norm, difference.distance)
 
 
 def find(all_sizes: Mapping[int, Sizes | None]) -> CommonFactor | None:
     """Return None unless at least half of those that differ share a factor, and some do not."""
     sizes = {key: each for key, each in all_sizes.items() if each and each.distance}
-    scaled = [
-        each for each in sizes.values() if each.distance <= _ESTIMATE_MARGIN * abs(each.source - each.baseline)
-    ]
-    if not scaled:
+    factors = [each.own_factor for each in sizes.values() if each.own_factor is not None]
+    if not factors:
         return None
-    factor = statistics.median_low(each.source / each.baseline for each in scaled)
-    explained = {key for key, each in sizes.items() if each.left_by(factor) < _MOST_LEFT * each.distance}
+    factor = statistics.median_low(factors)
+    explained = {key for key, each in sizes.items() if each.is_explained_by(factor)}
     return CommonFactor(factor, explained) if len(sizes) / 2 <= len(explained) < len(all_sizes) else None

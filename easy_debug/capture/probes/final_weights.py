@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import sys
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -49,19 +51,20 @@ def _are_equal(before: list[torch.Tensor], after: list[torch.Tensor]) -> bool:
     return bits(before) == bits(after)
 
 
-class Heirs:
+class _Heirs:
     """The model's own parameters, for the moment when it ends. The model owns this, so we keep nothing alive."""
 
-    def __init__(self, weights: list[Held], when_dropped: Callable[[list[Held]], None]):
-        self._weights, self._when_dropped = weights, when_dropped
+    def __init__(self, weights: list[Held], take: Callable[[_Heirs], None]):
+        self.weights, self._take = weights, take
 
     def __del__(self) -> None:
-        self._when_dropped(self._weights)
+        self._take(self)
 
 
 class FinalWeights:
-    def __init__(self, records: StepRecords, state: ModelState):
-        self._records, self._state = records, state
+    def __init__(self, records: StepRecords, state: ModelState, model: weakref.ref[torch.nn.Module]):
+        self._records, self._state, self._model = records, state, model
+        self._heirs: weakref.ref[_Heirs] | None = None
         # Of the last update, if its step was recorded.
         self._last: tuple[StepRecords, Record] | None = None
         self._witnesses: list[torch.Tensor] | None = None
@@ -73,13 +76,19 @@ class FinalWeights:
     def forget(self) -> None:
         self._last = None
 
-    def note_update(self, weights: list[Held], has_masters: bool) -> None:
+    def note_update(self, weights: list[Held], has_masters: bool) -> object | None:
+        """Return what the model is to own."""
         self._last = copy.copy(self._records), self._records.new(Role.RESULT)
         # Masters are copied into the weights only later.
         self._witnesses = None if has_masters else _witnesses(weights)
+        # A stand-in is a view, which would keep memory that the job may free.
+        heirs = _Heirs(weights, self._inherit) if all(held.tensor is held.parameter for held in weights) else None
+        self._heirs = heirs and weakref.ref(heirs)
+        return heirs
 
     def record(self, weights: list[Held]) -> None:
-        assert self._last is not None
+        if self._last is None:
+            return
         (records, template), self._last = self._last, None
         # After training, one rank may load the best weights or an average. The ranks then need not agree.
         is_changed = self._witnesses is not None and not _are_equal(self._witnesses, _witnesses(weights))
@@ -88,8 +97,13 @@ class FinalWeights:
             records.put(template, named._replace(layout=Local()) if is_changed else named)
         lifetime.flush_recorder()
 
-    def record_dropped(self, weights: list[Held]) -> None:
-        """The garbage collector may call this in the middle of one of our own writes, which then goes first."""
-        session = lifetime.existing()
-        if self.is_due and session is not None:
+    def model_ended(self) -> None:
+        """If it was only a wrapper, what it wrapped still owns the heirs."""
+        if heirs := self._heirs and self._heirs():
+            self._inherit(heirs)
+
+    def _inherit(self, heirs: _Heirs) -> None:
+        """The garbage collector may call this at any point. Torch aborts if it is used once Python is shutting down."""
+        session, weights = lifetime.existing(), heirs.weights
+        if self._model() is None and session is not None and self.is_due and not sys.is_finalizing():
             session.recorder.when_idle(lambda: guarded(WHAT, self.record, weights))

@@ -37,7 +37,7 @@ class ModuleSite:
 
 
 # Each gets a site, and what torch gives a hook after the module.
-Callback = Callable[[ModuleSite, Any, Any], None]
+Callback = Callable[[ModuleSite, Any, Any], object]
 # Makes what a site's hook for inputs or for outputs does inside a compiled graph.
 Tapper = Callable[[ModuleSite, Role], hooks.Action]
 

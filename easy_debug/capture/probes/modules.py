@@ -12,7 +12,6 @@ import torch
 from msgspec import structs
 
 from easy_debug.adapters import holdings, registry
-from easy_debug.adapters.interface import Held
 from easy_debug.adapters.model import ModelTree
 from easy_debug.base.errors import warn
 from easy_debug.capture.probes import final_weights, hidden_by_compile, watched_models
@@ -66,7 +65,10 @@ class ModelWatcher(Watcher):
         self.state = state = ModelState(self.prefix, records)
         self._calls = Calls(records, state, lambda: self._paused)
         self._local_gradients = LocalGradients(records, state, self._is_still_on)
-        self._updates, self._final = UpdateRecords(records, state), final_weights.FinalWeights(records, state)
+        self._updates, self._final = (
+            UpdateRecords(records, state),
+            final_weights.FinalWeights(records, state, self.model),
+        )
         self._is_closed = self._is_rehearsing = self._has_run = self._has_trained = self._has_masters = False
 
         # Of the step: its passes that train and that evaluate, and for which of the two the state is recorded.
@@ -100,7 +102,8 @@ class ModelWatcher(Watcher):
         self.clock.optimizers.update(member for found in tree.optimizers() for member in holdings.members(found))
 
     def _leave_process(self) -> None:
-        """The garbage collector may call this at any point, so it writes nothing."""
+        """The garbage collector may call this at any point."""
+        self._final.model_ended()
         watched_models.discard(self)
         self.clock.close()
         self._attachments.close()
@@ -374,11 +377,4 @@ class ModelWatcher(Watcher):
     def _on_updated(self) -> None:
         if Role.RESULT in self._records.roles and self._records.is_at(self.clock.now()) and self._is_still_on():
             weights = final_weights.trainable(self._tree())
-            self._final.note_update(weights, self._has_masters)
-            # A stand-in is a view, which would keep memory that the job may free.
-            if all(held.tensor is held.parameter for held in weights):
-                self.sites.carry(final_weights.Heirs(weights, self._on_weights_dropped))
-
-    def _on_weights_dropped(self, weights: list[Held]) -> None:
-        if self.model() is None:
-            self._final.record_dropped(weights)
+            self.sites.carry(self._final.note_update(weights, self._has_masters))
