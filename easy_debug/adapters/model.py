@@ -84,6 +84,8 @@ class ModelTree:
     def _ask_all(self, member: str, *arguments: Any) -> list[Any]:
         """Return all that the adapters yield for any module."""
         question = registry.Question(member)
+        if not question:
+            return []
         return [item for module in self._modules_and_enclosing for item in question.items(module, *arguments)]
 
     def groups(self) -> dict[Axis, Sequence[int]]:
@@ -159,6 +161,13 @@ class ModelTree:
 
     def parameters(self, gradients: bool = False) -> list[Held]:
         """Return each parameter, or its gradient, once. A tied one has its first name."""
+        return self._collect(gradients=True) if gradients else self._weights
+
+    @functools.cached_property
+    def _weights(self) -> list[Held]:
+        return self._collect(gradients=False)
+
+    def _collect(self, gradients: bool) -> list[Held]:
         found: dict[str, Held] = {}
         seen: set[int] = set()
         stand_ins = {id(parameter): rest for parameter, *rest in self._ask_all("stand_ins", gradients)}

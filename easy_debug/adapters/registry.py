@@ -40,6 +40,9 @@ class Question:
     def __init__(self, member: str):
         self._asked = [(adapter, getattr(adapter, member)) for adapter in active(member)]
 
+    def __bool__(self) -> bool:
+        return bool(self._asked)
+
     def all(self, *arguments: Any, each_is_many: bool = False) -> list[Any]:
         answers: list[Any] = []
         for adapter, ask in self._asked:

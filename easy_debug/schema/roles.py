@@ -32,6 +32,9 @@ class Role(str, Enum):
     # A value in a file that is compared by itself. No run holds one.
     FILE = ""
 
+    # Roles are looked up several times for each record, and `Enum` would hash them in Python.
+    __hash__ = str.__hash__
+
     @property
     def traits(self) -> Traits:
         return TRAITS[self]

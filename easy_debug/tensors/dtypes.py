@@ -47,6 +47,7 @@ _NOISE = {
     "float8_e5m2": 2.0**-4,
     "float8_e5m2fnuz": 2.0**-4,
 }
+REAL_FLOATS = frozenset(name for name in _NOISE if "float" in name)
 
 
 def noise(dtype: str | None) -> float:

@@ -127,5 +127,17 @@ def exact_digest(dense: Dense) -> str:
     return format_digest(total)
 
 
+def exact_digest_of_words(words: np.ndarray) -> str:
+    """The same for flat int32 words, without cutting them into blocks."""
+    lines, rest = divmod(words.size, LINE)
+    of_words, of_lines = multipliers(0, LINE, WORD_SALT), multipliers(0, lines + 1, LINE_SALT)
+    total = int(words[-rest:].dot(of_words[:rest])) * of_lines.item(lines) if rest else 0
+    if lines:
+        total += int(
+            np.einsum("ij,j->i", words[: lines * LINE].reshape(lines, LINE), of_words).dot(of_lines[:lines])
+        )
+    return format_digest(total)
+
+
 def format_digest(total: int) -> str:
     return f"{DIGEST_PREFIX}{total % 2**64:016x}"

@@ -64,7 +64,8 @@ def _code(leaf: Leaf) -> str:
 
 
 def can_sample(leaf: Leaf) -> bool:
-    return leaf.is_tensor and leaf.size > 0 and bool(dtypes.noise(leaf.dtype)) and "complex" not in leaf.dtype
+    shape = leaf.tensor_shape
+    return shape is not None and 0 not in shape and leaf.dtype in dtypes.REAL_FLOATS
 
 
 def encode(leaf: Leaf, values: np.ndarray) -> str:
@@ -73,6 +74,7 @@ def encode(leaf: Leaf, values: np.ndarray) -> str:
 
 def take(leaf: Leaf, dense: Dense) -> str:
     where = positions(leaf.shape, leaf.layout).in_shard
+    # `take` is quicker, but would first copy a strided array.
     raw = dense.raw.take(where) if dense.raw.flags.c_contiguous else dense.raw.flat[where]
     return encode(leaf, dtypes.decode(raw, dense.dtype))
 

@@ -83,7 +83,7 @@ class FinalWeights:
         self._witnesses = None if has_masters else _witnesses(weights)
         # A stand-in is a view, which would keep memory that the job may free.
         heirs = _Heirs(weights, self._inherit) if all(held.tensor is held.parameter for held in weights) else None
-        self._heirs = heirs and weakref.ref(heirs)
+        self._heirs = None if heirs is None else weakref.ref(heirs)
         return heirs
 
     def record(self, weights: list[Held]) -> None:

@@ -46,12 +46,14 @@ class LocalGradients:
         self._template: Record | None = None
         # Without an optimizer these are the only gradients, and so need a digest.
         self._exact = False
+        self._is_fake = registry.Question("fakes_gradient")
         self._backward_passes = 0
         # The leaves of this step, by the parameter's name.
         self.leaves: dict[str, list[int]] = {}
 
     def begin_step(self) -> None:
-        self.close()
+        if self._records.session is None:
+            self.close()
         self._template, self._backward_passes, self.leaves = None, 0, {}
 
     def close(self) -> None:
@@ -64,7 +66,7 @@ class LocalGradients:
 
     def hook(self, tree: ModelTree, exact: bool) -> None:
         """Call this after each forward pass, which may have made the tensors that get the gradients."""
-        self._exact = exact
+        self._exact, self._is_fake = exact, registry.Question("fakes_gradient")
         for name, sink in tree.sinks():
             hook = self._hooks.get(name)
             if sink.tensor.requires_grad and not (hook and hook.is_on(sink.tensor)):
@@ -79,7 +81,7 @@ class LocalGradients:
         self._hooks[name] = hooks.on_gradient(tensor, place(Role.LOCAL_GRAD, state.full_name(name)), take)
 
     def _take(self, part: _Part, attributes: dict[str, object], gradient: torch.Tensor | None) -> None:
-        if gradient is None or not self._is_on() or any(registry.Question("fakes_gradient").all(attributes)):
+        if gradient is None or not self._is_on() or self._is_fake.first(attributes):
             return
         if part.cut is not None:
             gradient = gradient.detach()[part.cut].view(part.shape)

@@ -12,6 +12,7 @@ import torch
 from msgspec import structs
 
 from easy_debug.adapters import holdings, registry
+from easy_debug.adapters.interface import Held
 from easy_debug.adapters.model import ModelTree
 from easy_debug.base.errors import warn
 from easy_debug.capture.probes import final_weights, hidden_by_compile, watched_models
@@ -74,6 +75,7 @@ class ModelWatcher(Watcher):
         # Of the step: its passes that train and that evaluate, and for which of the two the state is recorded.
         self._passes, self._backward_passes = {False: 0, True: 0}, 0
         self._state_recorded: set[bool] = set()
+        self._being_updated: list[Held] | None = None
         # How many calls of the model are under way: all, those that an adapter told of, and those of `generate`.
         self._depth = self._told = self._generating = 0
 
@@ -139,15 +141,17 @@ class ModelWatcher(Watcher):
 
     # Steps
 
-    def _begin_step(self, step: int) -> None:
+    def _begin_step(self, step: int) -> ModelTree | None:
         self._passes, self._backward_passes, self._state_recorded = {False: 0, True: 0}, 0, set()
         self._has_run = True
         self._calls.begin_step()
-        self._local_gradients.begin_step()
         self._records.begin(step)
-        if self._records.session is not None:
-            producers.begin_step(self)
-            self.sites.update(self._tree())
+        self._local_gradients.begin_step()
+        if self._records.session is None:
+            return None
+        producers.begin_step(self)
+        self.sites.update(tree := self._tree())
+        return tree
 
     def _is_on(self, step: int, is_eval: bool | None = None, is_called: bool = True) -> bool:
         """Whether to record now. The first call in a step begins it."""
@@ -156,8 +160,7 @@ class ModelWatcher(Watcher):
             self.outlived()
         if self._is_closed:
             return False
-        if not self._records.is_at(step):
-            self._begin_step(step)
+        tree = None if self._records.is_at(step) else self._begin_step(step)
         if not self._is_still_on():
             return False
         is_eval = self._calls.is_eval if is_eval is None else is_eval
@@ -166,15 +169,15 @@ class ModelWatcher(Watcher):
             self._state_recorded.add(is_eval)
             is_incidental = not is_called or (is_eval and self._has_trained)
             self._has_trained |= not is_eval
-            guarded("the model's state", self._record_state, is_eval, is_incidental)
+            guarded("the model's state", self._record_state, tree, is_eval, is_incidental)
         return True
 
     def _is_still_on(self) -> bool:
         session = self._records.session
         return session is not None and session is lifetime.existing() and not (self._paused or self._is_rehearsing)
 
-    def _record_state(self, is_eval: bool, is_incidental: bool) -> None:
-        tree, template = self._tree(), self._records.new(Role.PARAM)
+    def _record_state(self, tree: ModelTree | None, is_eval: bool, is_incidental: bool) -> None:
+        tree, template = tree or self._tree(), self._records.new(Role.PARAM)
         template.is_eval, template.incidental = is_eval, is_incidental
         template.extra = is_incidental and self._has_trained
         self.state.look(tree)
@@ -373,8 +376,9 @@ class ModelWatcher(Watcher):
         if Role.OPTIMIZER_STATE in roles:
             self._updates.moments(update, stretches)
         self._updates.tell_holdings(update, stretches)
+        self._being_updated = final_weights.trainable(tree) if Role.RESULT in roles else None
 
     def _on_updated(self) -> None:
-        if Role.RESULT in self._records.roles and self._records.is_at(self.clock.now()) and self._is_still_on():
-            weights = final_weights.trainable(self._tree())
+        weights, self._being_updated = self._being_updated, None
+        if weights is not None and self._is_still_on():
             self.sites.carry(self._final.note_update(weights, self._has_masters))

@@ -26,12 +26,17 @@ from easy_debug.store.runs.budget import NoRoomError
 from easy_debug.store.runs.writer import Writer
 from easy_debug.tensors import samples, torch_tensors
 from easy_debug.tensors.dense import Dense
+from easy_debug.tensors.leaves import scalar_leaf
 from easy_debug.tensors.trees import flatten, normalise
 
 if TYPE_CHECKING:
+    from easy_debug.capture.summaries.common import CommonCase
     from easy_debug.capture.summaries.device import Pending
 
 _MOST_PINNED_BYTES, _MOST_WAITING = 1 << 30, 20_000
+# Their fingerprints need no digest that a run of version 1 or another device could match.
+_SUPPLEMENTS = (Role.LOCAL_GRAD, Role.OPTIMIZER_STATE)
+_SAMPLED = frozenset(role for role in Role if role.traits.of_parameter)
 
 
 class Descent(NamedTuple):
@@ -59,6 +64,8 @@ class Draft:
     record: Record
     # Tensors to store, each with its leaf.
     tensors: list[tuple[Leaf, Dense]] = field(default_factory=list)
+    # What keeps their memory alive, where they do not.
+    owners: list[Any] = field(default_factory=list)
     # What an accelerator is still working on: numbers, and copies with the device that they come from.
     pending: list[Pending] = field(default_factory=list)
     copies: list[tuple[Leaf, Any, Any]] = field(default_factory=list)
@@ -69,6 +76,7 @@ class Draft:
 
     def own_memory(self) -> None:
         self.tensors = [(leaf, dense.like(dense.raw.copy())) for leaf, dense in self.tensors]
+        self.owners = []
 
 
 class _Recent:
@@ -79,9 +87,12 @@ class _Recent:
         self._now: dict[Signature, Leaf] = {}
         self._before: dict[Signature, Leaf] = {}
 
-    def begin(self, step: int, forget: bool) -> None:
-        if step != self._step:
+    def begin(self, step: int, forget: bool) -> bool:
+        """Return whether the step is a new one."""
+        is_new = step != self._step
+        if is_new:
             self._step, self._now, self._before = step, {}, {} if forget else self._now
+        return is_new
 
     def twin(self, leaf: Leaf) -> Leaf:
         """Return the first leaf with this digest, which may be the given one."""
@@ -95,7 +106,7 @@ class _Recent:
 
 
 def _is_sampled(record: Record, leaf: Leaf) -> bool:
-    return record.role.traits.of_parameter and samples.can_sample(leaf)
+    return record.role in _SAMPLED and samples.can_sample(leaf)
 
 
 def _add_samples(record: Record, leaf: Leaf, content: Any) -> None:
@@ -109,6 +120,7 @@ class Recorder:
         self._lock = threading.RLock()
         self._waiting: list[Draft] = []
         self._deferred: list[Callable[[], object]] = []
+        self._common: CommonCase | None = None
         self._pinned_bytes = 0
         self._measured, self._stored = _Recent(), _Recent()
         # The leaves that were finite when they were last measured on an accelerator.
@@ -117,7 +129,8 @@ class Recorder:
     def capture(self, record: Record, values: Iterable[Value], exact: bool = True) -> Draft:
         """Take what is needed of the values before the job changes them. `exact` asks a fingerprint for a digest."""
         draft = Draft(record)
-        self._measured.begin(record.step, forget=False)
+        if self._measured.begin(record.step, forget=False) and self._common:
+            self._common.forget()
         for value in values:
             before = len(record.leaves)
             try:
@@ -130,11 +143,16 @@ class Recorder:
         return draft
 
     def _add(self, draft: Draft, value: Value, exact: bool) -> None:
+        if type(value.content) is float:
+            draft.record.leaves.append(scalar_leaf(value.path, value.content))
+            return
         if not torch_tensors.is_tensor(value.content):
             self._add_on_cpu(draft, value.path, value.content)
             return
         tensor, own_layout = local_part(value.content)
         layout = own_layout or value.layout
+        if self._add_common(draft, value.path, tensor, layout, exact):
+            return
         exact = exact or not tensor.is_floating_point()
         is_ordinary = torch_tensors.is_ordinary(tensor)
         if is_ordinary and accelerator.holds(tensor) and torch_tensors.has_arithmetic(tensor):
@@ -146,6 +164,31 @@ class Recorder:
                 content.layout = layout
             path = ".".join(filter(None, (value.path, inner)))
             self._add_on_cpu(draft, path, content, tensor if is_ordinary else None, exact)
+
+    def _add_common(self, draft: Draft, path: str, tensor: Any, layout: Layout | None, exact: bool) -> bool:
+        """Return False, with nothing done, if the quick way does not apply."""
+        if self._common is None:
+            from easy_debug.capture.summaries.common import CommonCase
+
+            self._common = CommonCase()
+        record = draft.record
+        if accelerator.holds(tensor):
+            return False
+        if record.level is not Level.FINGERPRINT:
+            found = self._common.whole(path, tensor, None if record.role.traits.freeform else self._measured.stats)
+        else:
+            # A shard's sketch has the signs of its place in the whole.
+            found = None if layout else self._common.fingerprint(path, tensor, exact, record.role in _SUPPLEMENTS)
+        if found is None:
+            return False
+        leaf, dense = found
+        leaf.layout = layout
+        _add_samples(record, leaf, dense)
+        record.leaves.append(leaf)
+        if record.level is Level.TENSOR:
+            draft.tensors.append(found)
+            draft.owners.append(tensor.untyped_storage())
+        return True
 
     def _add_on_cpu(self, draft: Draft, path: str, content: Any, tensor: Any = None, exact: bool = True) -> None:
         record = draft.record

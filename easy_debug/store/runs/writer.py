@@ -177,7 +177,7 @@ class Writer:
 
     def _append(self, line: Record | Event) -> None:
         seq, size = self.lines_written, self.index_size
-        line.seq, line.time = seq, round(time.time(), 3)
+        line.seq, line.time = seq, time.time_ns() // 1_000_000 / 1000
         data = codec.encode(line)
         try:
             write_all(self._index, [data])
