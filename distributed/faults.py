@@ -271,7 +271,7 @@ FAULTS = {
     "same-dropout": Fault(SameDropout, True, "warning", "generator state", 0),
     "same-data": Fault(SameData, True, "input", "", 0),
     "no-set-epoch": Fault(NoSetEpoch, False, "input", "", 2),
-    "mean-of-means": Fault(MeanOfMeans, False, "grad_output", "head", 0),
+    "mean-of-means": Fault(MeanOfMeans, False, "loss", "loss", 0),
     "bias-added-twice": Fault(BiasAddedTwice, False, "output", "blocks.1.mlp.down", 0, "bfloat16"),
     "one-generator": Fault(OneGenerator, False, "rng", "rng", 2),
     "epoch-reset": Fault(EpochReset, False, "input", "", 2),

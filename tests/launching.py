@@ -33,8 +33,8 @@ def torchrun(world, *flags):
 
 
 @contextlib.contextmanager
-def started(*arguments, cwd=None, **settings):
-    command = [sys.executable, *map(str, arguments)]
+def started(*arguments, cwd=None, executable=sys.executable, **settings):
+    command = [executable, *map(str, arguments)]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(
         command, cwd=cwd, env=environment(**settings), text=True, start_new_session=True, **pipes

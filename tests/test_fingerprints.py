@@ -111,13 +111,13 @@ def test_the_llama_files_give_the_same_verdicts_as_fingerprints(shared):
 
 @pytest.mark.parametrize("level", ["tensor", "fingerprint", "stats"])
 def test_the_accelerators_path_records_what_the_cpus_does(monkeypatch, level):
-    """The path that waits until the end of the step, here run on CPU tensors."""
+    """The path that waits until the end of the step, and once for the last weights, here run on CPU tensors."""
     baseline = record("baseline", lambda rank: awkward_job())
     fetches, fetch = [], device.fetch
     monkeypatch.setattr(accelerator, "holds", lambda tensor: True)
     monkeypatch.setattr(device, "fetch", lambda pending: fetches.append(fetch(pending)))
     runs = [record(name, lambda rank: awkward_job(), level=level, strict=1) for name in "ab"]
-    assert len(fetches) == 2 * 3 and ed.compare_runs(*runs).verdict == "identical"
+    assert len(fetches) == 2 * (3 + 1) and ed.compare_runs(*runs).verdict == "identical"
     assert ed.compare_runs(runs[0], baseline).first is None
     first = ed.check(
         record("nan", lambda rank: masked_job(lambda model: setattr(model, "between", torch.log)), level=level)

@@ -19,6 +19,9 @@ NAMES = """
     torch._dynamo.utils:graph_break_reasons torch._dynamo.symbolic_convert:InstructionTranslator.current_tx
     torch.export._trace:_export torch.utils._python_dispatch:_get_current_dispatch_mode_stack
     torch.distributed.pipelining.stage:_PipelineStageBase runpy:_run_module_as_main importlib._bootstrap:_find_spec
+    torch.autograd:_engine_run_backward torch._dynamo.convert_frame:_compile torch.nn:Module._call_impl
+    torch._C:_get_cudnn_enabled torch._C:_get_cudnn_benchmark torch._C:_get_cudnn_deterministic
+    torch._C:_get_deterministic_algorithms torch._C:_functions.MseLossBackward0._raw_saved_target
     os:environ._data threading:_register_atexit pickle:_Unpickler
 """
 
@@ -46,6 +49,8 @@ def test_every_op_of_c10d_is_watched():
         "torch._C._dynamo.eval_frame:_FrameExecStrategy",
         "torch._C._dynamo.eval_frame:set_code_exec_strategy",
         "torch.nn.modules.module:_has_any_global_hook",
+        "torch._C:_get_fp32_precision_getter",
+        "torch._C._autograd:SavedTensor.unpack_hook",
         "torch.fx._symbolic_trace:CURRENT_PATCHER",
     ],
 )

@@ -162,8 +162,8 @@ class Judge:
         if pair.leaf == "master":
             limit = JUMP * max(floor, self._largest.get((Role.PARAM, name), 0.0))
         else:
-            fed = max(self._largest.get((Role.GRAD, name), 0.0), self._step.gradients, self._step.weights)
-            limit = 2 * _GRADIENT_JUMP * max(floor, fed)
+            fed = max(floor, self._largest.get((Role.GRAD, name), 0.0), self._step.gradients, self._step.weights)
+            limit = 2 * _GRADIENT_JUMP * fed + (JUMP * fed) ** 2
         limit *= _estimate_margin(measured)
         is_wrong = difference.error > limit and not self.drifted
         return Ruling(is_wrong, difference.error, limit, drifted=self.drifted, by_update=True)

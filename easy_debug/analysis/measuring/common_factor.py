@@ -29,14 +29,16 @@ class Sizes(NamedTuple):
             return self.distance <= _ESTIMATE_MARGIN * abs(1 - factor) * self.baseline
         # The squared distance of the source from the baseline times the factor.
         left = (1 - factor) * (self.source**2 - factor * self.baseline**2) + factor * self.distance**2
-        return left < (_MOST_LEFT * self.distance) ** 2
+        # Shrinking the baseline brings it nearer to an unrelated source too, but leaves all of that source.
+        return left < min(_MOST_LEFT * self.distance, self.source / 2) ** 2
 
     @property
     def own_factor(self) -> float | None:
         """The factor, if the source is little else than a multiple of the baseline."""
         if self.source is None or self.distance > _ESTIMATE_MARGIN * abs(self.source - self.baseline):
             return None
-        return self.source / self.baseline
+        factor = self.source / self.baseline
+        return factor if self.is_explained_by(factor) else None
 
 
 class CommonFactor(NamedTuple):

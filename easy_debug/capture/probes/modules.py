@@ -149,7 +149,7 @@ class ModelWatcher(Watcher):
         self._local_gradients.begin_step()
         if self._records.session is None:
             return None
-        producers.begin_step(self)
+        producers.begin_step(self, self._records.session.writer.id)
         self.sites.update(tree := self._tree())
         return tree
 

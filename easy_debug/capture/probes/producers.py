@@ -61,6 +61,7 @@ class Producers:
 
     def __init__(self) -> None:
         self._leader: weakref.ref[Any] | None = None
+        self._writer = ""
         self._forget()
 
     def _forget(self) -> None:
@@ -72,11 +73,12 @@ class Producers:
         self._last_gradient: tuple[int, ...] = ()
         self._calls = [_Call()]
 
-    def begin_step(self, watcher: Any) -> None:
+    def begin_step(self, watcher: Any, writer: str) -> None:
         """Models may count their steps apart, so only one of them says when the graphs are old."""
         leader = self._leader and self._leader()
-        if leader is None or leader is watcher or len(self._marks) + len(self._in_memory) > _MOST_MARKS:
-            self._leader = weakref.ref(watcher)
+        is_stale = writer != self._writer or len(self._marks) + len(self._calls[0].recent) > _MOST_MARKS
+        if leader is None or leader is watcher or is_stale:
+            self._leader, self._writer = weakref.ref(watcher), writer
             self._forget()
 
     def weight(self, tensor: torch.Tensor | None) -> Descent:

@@ -74,7 +74,7 @@ class Run:
         with self._lock:
             if self.location:
                 self._find_indexes(self.location)
-            new = 0
+            new, known = 0, len(self._arrivals)
             for index in self.indexes:
                 index.scan()
                 taken = self._taken.get(id(index), 0)
@@ -82,7 +82,7 @@ class Run:
                     self._arrivals.append((index, taken, len(index.spans)))
                     self._taken[id(index)] = len(index.spans)
                     new += int(index.spans[taken:, COUNT].sum())
-            if new:
+            if len(self._arrivals) > known:
                 self._batches.append(len(self._arrivals))
             return new
 
