@@ -14,7 +14,7 @@ from recording import cli, mlp, record, train, where
 import easy_debug as ed
 from easy_debug.schema.header import VERSION
 from easy_debug.store.formats import torch_writer
-from easy_debug.tensors import fingerprint
+from easy_debug.tensors import fingerprint, samples
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.digest import digest
 
@@ -38,6 +38,28 @@ def sample_job(rank):
     with ed.watch(model, optimizer, phases=["input", "output", "grad", "optimizer"]):
         train(model, optimizer, 1, lambda _: torch.ones(1, 16))
     ed.easy_dump(torch.tensor([1.0, 2.0 + rank]), "odd", layout="replicated")
+
+
+def step_job(rank, bias=1):
+    """What made the sample of a whole step."""
+    model = torch.nn.Linear(2, 2)
+    model.load_state_dict({"weight": torch.arange(4.0).view(2, 2), "bias": torch.full([2], bias)})
+    optimizer = torch.optim.SGD(model.parameters(), 0.125, momentum=0.5)
+    with ed.watch(model, optimizer, exclude="rng"):
+        for _ in range(2):
+            torch.nn.functional.mse_loss(model(torch.ones(1, 2)), torch.zeros(1, 2)).backward()
+            optimizer.step()
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*_step")), ids=lambda path: path.name)
+def test_a_stored_step_has_all_its_phases(sample):
+    run = ed.open_run(sample)
+    counts = [len(run.records(phase=phase)) for phase in ("local_grad", "optimizer_state", "loss", "result")]
+    assert counts == [4, 2, 4, 2] and len(run.records()) == 16
+    (leaf,) = run.records("bias", 1, phase="optimizer_state")[0].stored.leaves
+    assert samples.decode(leaf)[1].tolist() == [2, 6]
+    assert ed.compare_runs(record("now", step_job), sample).verdict == "identical"
+    assert not ed.compare_runs(record("other", lambda rank: step_job(rank, 2)), sample).ok
 
 
 def test_the_current_version_has_a_sample():
@@ -109,6 +131,9 @@ def test_the_fingerprint_follows_the_format_page():
     assert (
         np.array_equal(fingerprint.sketch(Dense(x), None), sketch) and fingerprint.exact_digest(Dense(x)) == exact
     )
+    borders = [1000 * k // 256 for k in range(257)]
+    sampled = [a + mix(k, 5) % (b - a) for k, (a, b) in enumerate(zip(borders, borders[1:]))]
+    assert samples.positions((10, 100), None).in_whole.tolist() == sampled
     quoted = re.findall("`(.*?)`", (PROJECT / "docs/format.md").read_text().partition("Test vector")[2])
     assert {
         f"{mix(0, 1):016x}",

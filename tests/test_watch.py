@@ -241,11 +241,7 @@ def test_weights_that_change_after_a_validation_are_recorded_as_training_sees_th
             model.eval()(numbers(1, 8))
             model[2].bias.zero_()
         train(model.train(), optimizer, 1)
-    at_validation, at_training = ed.open_run(run).records("2.bias", 1, phase="param")
-    assert at_validation.stats["norm"] > 0 == at_training.stats["norm"]
-    assert [found.line for found in ed.open_run(run).records("2.bias", 1) if found.phase == "param"] == [
-        at_training.line
-    ]
+    assert [found.stats["norm"] for found in ed.open_run(run).records("2.bias", 1, phase="param")] == [0]
 
 
 def test_a_tensor_that_cannot_be_read_leaves_a_gap_and_the_job_goes_on():
