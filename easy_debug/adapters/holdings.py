@@ -47,7 +47,10 @@ def _is_zero(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.count_nonzero()
 
 
-def has_gradient(optimizer: Any) -> bool:
-    """Whether any gradient is not zero. This waits for an accelerator."""
-    gradients = (held.grad for held in held_parameters(optimizer) if held.grad is not None)
-    return not all(_is_zero(registry.local_part(gradient)[0]) for gradient in gradients)
+def gradients(optimizer: Any) -> list[torch.Tensor]:
+    return [held.grad for held in held_parameters(optimizer) if held.grad is not None]
+
+
+def are_zero(tensors: list[torch.Tensor]) -> bool:
+    """This waits for an accelerator."""
+    return all(_is_zero(registry.local_part(tensor)[0]) for tensor in tensors)

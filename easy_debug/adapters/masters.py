@@ -79,6 +79,9 @@ class _Matcher:
             if master.dim() == 1 and master is self._masters[number]:
                 self._take(self._laid_flat(number, by_value=True) or self._laid_flat(number, by_value=False))
 
+    def is_varied(self, pairing: Pairing) -> bool:
+        return len(set(self._heads[pairing.parameter])) > 1
+
     def is_copy(self, pairing: Pairing) -> bool:
         """Whether it differs in kind from the parameter. Otherwise it may be that of a second model like the first."""
         master, parameter = self._masters[pairing.master], self._parameters[pairing.parameter]
@@ -96,6 +99,10 @@ def pair(masters: Sequence[Tensor], parameters: Sequence[Tensor]) -> list[Pairin
         return []
     matcher = _Matcher(masters, parameters)
     matcher.by_value()
+    is_proven = any(map(matcher.is_varied, matcher.pairings))
     matcher.as_flat()
+    is_proven |= any(pairing.cut for pairing in matcher.pairings)
     matcher.by_shape()
-    return matcher.pairings if any(map(matcher.is_copy, matcher.pairings)) else []
+    # A vector that is trained beside the model may well have the shape and the zeros of some bias.
+    is_proven |= len(matcher.pairings) == len(parameters)
+    return matcher.pairings if is_proven and any(map(matcher.is_copy, matcher.pairings)) else []

@@ -39,7 +39,7 @@ class ModelFacts(Event, tag="watch"):
     data: str | None = None
     # The roles that were asked for.
     phases: list[str] = field(default_factory=list)
-    # The modules inside which calls may not be seen, and the models of which even the own calls may not.
+    # The modules inside which calls may not be seen, and those whose own calls may not.
     hidden: list[str] = field(default_factory=list)
     unseen: list[str] = field(default_factory=list)
     # Whether the job spreads nothing but its data, so that all ranks hold the same models.

@@ -61,6 +61,10 @@ class MeshShard(_Layout, frozen=True, tag="dtensor"):
     coordinate: tuple[int, ...] | None = None
     axes: tuple[str, ...] = ()
 
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.shape
+
     def parsed_placements(self) -> list[Placement]:
         return [Placement.parse(text) for text in self.placements]
 
@@ -74,6 +78,15 @@ class FlatShard(_Layout, frozen=True, tag="flat"):
 
     shape: tuple[int, ...]
     offset: int
+    # Where what was flattened is itself a shard.
+    within: MeshShard | None = None
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.shape if self.within is None else self.within.shape
+
+    def part(self) -> Hashable:
+        return self.offset, self.within and self.within.part()
 
 
 Layout = Replicated | Local | Distinct | Shard | Partial | MeshShard | FlatShard
@@ -125,7 +138,7 @@ def describe_layout(layout: Layout) -> str:
         placements = ", ".join(placement.describe() for placement in layout.parsed_placements())
         return f"DTensor shard of {list(layout.shape)}, {placements}"
     if isinstance(layout, FlatShard):
-        return f"flat shard of {list(layout.shape)}"
+        return f"flat shard of {list(layout.whole_shape)}"
     return f"Shard({layout.dim})" if isinstance(layout, Shard) else type(layout).__name__.lower()
 
 

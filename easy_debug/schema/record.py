@@ -52,7 +52,7 @@ class OpInput(Struct, omit_defaults=True, gc=False):
 class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     # First, so that readers find a step without parsing.
     step: int
-    # Second, for the same reason: `run.records()` lists it only when asked for its phase.
+    # Second, for the same reason: `run.records()` leaves it out, unless asked for a phase whose role is extra.
     extra: bool = False
     # The line's number in its index. The writer sets it, and the time.
     seq: int = -1
@@ -101,6 +101,7 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     # Of an op or a collective, counted in the process or in the group.
     number: int | None = None
     inputs: list[OpInput] | None = None
+    # For the weight of a model that is never called, that model's prefix.
     module: str | None = None
     device: str | None = None
     # The autograd node that ran the op.

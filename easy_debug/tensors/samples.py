@@ -52,9 +52,9 @@ def positions(shape: tuple[int, ...], layout: Layout | None) -> Positions:
     if isinstance(layout, MeshShard) and layout.coordinate is not None:
         return _within(shard_region(layout), layout.shape)
     if isinstance(layout, FlatShard):
-        chosen = _of_whole(math.prod(layout.shape))
-        held = chosen[(chosen >= layout.offset) & (chosen < layout.offset + math.prod(shape))]
-        return Positions(held, held - layout.offset)
+        in_whole, unflattened = positions(layout.shape, layout.within)
+        is_held = (unflattened >= layout.offset) & (unflattened < layout.offset + math.prod(shape))
+        return Positions(in_whole[is_held], unflattened[is_held] - layout.offset)
     chosen = _of_whole(math.prod(shape))
     return Positions(chosen, chosen)
 

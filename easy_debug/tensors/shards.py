@@ -88,8 +88,9 @@ def placed_parts(layout: Layout | None, shape: Sequence[int]) -> tuple[tuple[int
     if isinstance(layout, FlatShard):
         parts = []
         offset = 0
+        held = tuple(map(range, layout.shape)) if layout.within is None else shard_region(layout.within)
         for box in flat_boxes(layout.shape, layout.offset, layout.offset + math.prod(shape)):
-            parts.append(Part(box, offset))
+            parts.append(Part(tuple(along[cut.start : cut.stop] for along, cut in zip(held, box)), offset))
             offset += math.prod(map(len, box))
-        return layout.shape, parts
+        return layout.whole_shape, parts
     return tuple(shape), [Part(tuple(map(range, shape)))]

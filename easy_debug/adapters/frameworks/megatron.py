@@ -117,6 +117,12 @@ class Megatron(Adapter):
 
     # Parameters
 
+    def _flat(self, parameter: Any, offset: int, group: str | None = None) -> FlatShard:
+        layout = self._layout(parameter) if getattr(parameter, "allreduce", True) else None
+        return FlatShard(
+            tuple(parameter.shape), offset, layout if isinstance(layout, MeshShard) else None, group=group
+        )
+
     def _shard_of(self, parameter: Any) -> tuple[Any, slice, FlatShard] | None:
         """Return what a distributed optimizer holds of a parameter, and which elements those are."""
         for optimizer in self._distributed_optimizers:
@@ -124,7 +130,7 @@ class Megatron(Adapter):
                 number, place = optimizer.model_param_group_index_map[parameter]
                 own = optimizer._get_model_param_range_map(parameter)["param"]
                 group = pack_numbers(_ranks(optimizer.data_parallel_group))
-                layout = FlatShard(tuple(parameter.shape), own.start, group=group)
+                layout = self._flat(parameter, own.start, group)
                 return optimizer.optimizer.param_groups[number]["params"][place], slice(own.start, own.end), layout
         return None
 
@@ -146,7 +152,7 @@ class Megatron(Adapter):
                 yield parameter, parameter.main_grad, None
             elif not gradients and config.overlap_param_gather:
                 # The other ranks' updates arrive only during the forward pass.
-                lacking = None, slice(0), FlatShard(tuple(parameter.shape), parameter.numel())
+                lacking = None, slice(0), self._flat(parameter, parameter.numel())
                 _, own, layout = self._shard_of(parameter) or lacking
                 yield parameter, parameter.detach().view(-1)[own], layout
 

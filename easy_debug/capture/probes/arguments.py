@@ -12,6 +12,7 @@ import torch
 
 from easy_debug.tensors.torch_tensors import dtype_name
 
+# The items are counted over the whole call, since containers may be shared or hold themselves.
 _DEEPEST, _MOST_ITEMS, _LONGEST_TEXT = 16, 1024, 1024
 
 
@@ -40,7 +41,7 @@ def _plain(value: Any) -> Any:
     return value if fits else {"object": _type_name(value)}
 
 
-def _encode(value: Any, path: str, depth: int) -> Any:
+def _encode(value: Any, path: str, depth: int, budget: list[int]) -> Any:
     """Paths are those of `tensors_in`, and so of the record's leaves."""
     if value is None or value is True or value is False:
         return value
@@ -49,10 +50,12 @@ def _encode(value: Any, path: str, depth: int) -> Any:
     fields = _fields(value)
     if fields is None and not isinstance(value, (tuple, list)):
         return _plain(value)
-    items = list(enumerate(value) if fields is None else fields.items())
-    if depth >= _DEEPEST or len(items) > _MOST_ITEMS:
+    size = len(value if fields is None else fields)
+    if depth >= _DEEPEST or size > budget[0]:
         return {"object": _type_name(value)}
-    children = [_encode(child, f"{path}.{key}" if path else str(key), depth + 1) for key, child in items]
+    budget[0] -= size
+    items = enumerate(value) if fields is None else fields.items()
+    children = [_encode(child, f"{path}.{key}" if path else str(key), depth + 1, budget) for key, child in items]
     if fields is None:
         return children if isinstance(value, list) else {"tuple": children}
     return {"type": _type_name(value), "items": [[_plain(key), child] for key, child in zip(fields, children)]}
@@ -62,7 +65,8 @@ def describe_arguments(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict
     """Return None if the leaves say it all, since there are only positional tensors."""
     if not kwargs and all(isinstance(value, torch.Tensor) for value in args):
         return None
+    budget = [_MOST_ITEMS]
     return {
-        "args": [_encode(value, str(number), 1) for number, value in enumerate(args)],
-        "kwargs": {key: _encode(value, key, 1) for key, value in kwargs.items()},
+        "args": [_encode(value, str(number), 1, budget) for number, value in enumerate(args)],
+        "kwargs": {key: _encode(value, key, 1, budget) for key, value in kwargs.items()},
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -13,11 +14,13 @@ from easy_debug.adapters.interface import Held
 from easy_debug.adapters.model import ModelTree
 from easy_debug.adapters.registry import local_part
 from easy_debug.capture.probes.model_state import ModelState
+from easy_debug.capture.probes.module_sites import ModuleSites
 from easy_debug.capture.probes.step_records import StepRecords
 from easy_debug.capture.recording import lifetime
 from easy_debug.capture.recording.recorder import Value
 from easy_debug.capture.runtime.guard import guarded
 from easy_debug.device.isolation import unobserved
+from easy_debug.ranks.job import job
 from easy_debug.schema.layouts import Local
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
@@ -52,10 +55,18 @@ def _are_equal(before: list[torch.Tensor], after: list[torch.Tensor]) -> bool:
 
 
 class _Heirs:
-    """The model's own parameters, for the moment when it ends. The model owns this, so we keep nothing alive."""
+    """The model's own tables of children and parameters, for the moment when it ends.
 
-    def __init__(self, weights: list[Held], take: Callable[[_Heirs], None]):
-        self.weights, self._take = weights, take
+    The model owns this, and the tables are the ones that it changes, so nothing stays alive through us.
+    """
+
+    def __init__(self, model: torch.nn.Module, take: Callable[[_Heirs], None]):
+        self._tables, self._take = {"_modules": model._modules, "_parameters": model._parameters}, take
+
+    def as_model(self) -> torch.nn.Module:
+        model = torch.nn.Module()
+        vars(model).update(self._tables)
+        return model
 
     def __del__(self) -> None:
         self._take(self)
@@ -76,22 +87,26 @@ class FinalWeights:
     def forget(self) -> None:
         self._last = None
 
-    def note_update(self, weights: list[Held], has_masters: bool) -> object | None:
-        """Return what the model is to own."""
+    def note_update(self, weights: list[Held], has_masters: bool, sites: ModuleSites) -> None:
         self._last = copy.copy(self._records), self._records.new(Role.RESULT)
         # Masters are copied into the weights only later.
         self._witnesses = None if has_masters else _witnesses(weights)
-        # A stand-in is a view, which would keep memory that the job may free.
-        heirs = _Heirs(weights, self._inherit) if all(held.tensor is held.parameter for held in weights) else None
-        self._heirs = None if heirs is None else weakref.ref(heirs)
-        return heirs
+        root = sites.root and sites.root.module()
+        # Where a wrapper holds the weights, the model's own tables would mislead.
+        is_needed = root is not None and all(held.tensor is held.parameter for held in weights)
+        if is_needed and sites.root and not (self._heirs and self._heirs()):
+            heirs = _Heirs(root, self._inherit)
+            self._heirs = weakref.ref(heirs)
+            sites.root.hooks[0].carry(heirs)
 
-    def record(self, weights: list[Held]) -> None:
+    def record(self, model: torch.nn.Module) -> None:
         if self._last is None:
             return
         (records, template), self._last = self._last, None
-        # After training, one rank may load the best weights or an average. The ranks then need not agree.
-        is_changed = self._witnesses is not None and not _are_equal(self._witnesses, _witnesses(weights))
+        weights, me = trainable(ModelTree(model)), job.who()
+        # After training, the first rank alone may load the best weights or an average, in order to save them.
+        may_export = me.rank == 0 and me.world_size != 1 and self._witnesses is not None
+        is_changed = may_export and not _are_equal(self._witnesses or [], _witnesses(weights))
         for held in weights:
             named = self._state.named(held.name, [Value("", held.tensor)], self._state.layout_of(held))
             records.put(template, named._replace(layout=Local()) if is_changed else named)
@@ -104,6 +119,6 @@ class FinalWeights:
 
     def _inherit(self, heirs: _Heirs) -> None:
         """The garbage collector may call this at any point. Torch aborts if it is used once Python is shutting down."""
-        session, weights = lifetime.existing(), heirs.weights
+        session = lifetime.existing()
         if self._model() is None and session is not None and self.is_due and not sys.is_finalizing():
-            session.recorder.when_idle(lambda: guarded(WHAT, self.record, weights))
+            session.recorder.when_idle(functools.partial(guarded, WHAT, self.record, heirs.as_model()))

@@ -12,6 +12,7 @@ from easy_debug.capture.recording import lifetime
 from easy_debug.capture.recording.failures import warn_once
 from easy_debug.capture.recording.session import Session
 from easy_debug.schema.events import Note
+from easy_debug.schema.record import is_inside
 
 _HIDES_MODULES = (
     "torch.compile hides {} from watch(), so the inputs, outputs and gradients of the modules in there are not "
@@ -39,8 +40,16 @@ def _out_of_reach(sites: ModuleSites) -> str | None:
 
 def note_hidden_modules(session: Session, sites: ModuleSites) -> tuple[list[str], list[str]]:
     """Return the facts `hidden` and `unseen`. The model's own state and gradients are recorded, so this only warns."""
-    unseen = [sites.prefix] if was_traced(sites) and not sites.hidden else []
-    if text := _out_of_reach(sites) if sites.looks_inside else _hides(sites.hidden or unseen):
+    # Blocks of one class share a graph, so only the class tells which modules a compiled function may call.
+    traced = [site.name for site in sites if site.kind.__name__ in traced_classes] if traced_classes else []
+    unseen = [
+        name for name in traced if not any(name == block or is_inside(name, block) for block in sites.hidden)
+    ]
+    if (
+        text := _out_of_reach(sites)
+        if sites.looks_inside
+        else _hides(sites.hidden or ([sites.prefix] if unseen else []))
+    ):
         warn_once(text, text)
         session.say_once(Note(text))
     return list(sites.hidden), unseen

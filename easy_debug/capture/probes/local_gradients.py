@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from easy_debug.capture.probes.producers import producers
 from easy_debug.capture.probes.step_records import StepRecords
 from easy_debug.capture.recording.recorder import Value
 from easy_debug.capture.runtime import hooks
+from easy_debug.capture.runtime.updates import updates
 from easy_debug.schema.layouts import Layout, MeshShard, Placement
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role, place
@@ -42,7 +44,8 @@ def _as_terms(layout: Layout | None) -> Layout | None:
 class LocalGradients:
     def __init__(self, records: StepRecords, state: ModelState, is_on: Callable[[], bool]):
         self._records, self._state, self._is_on = records, state, is_on
-        self._hooks: dict[str, hooks.Hook] = {}
+        # Only its tensor owns a hook, which holds that tensor's attributes.
+        self._hooks: weakref.WeakValueDictionary[str, hooks.Hook] = weakref.WeakValueDictionary()
         self._template: Record | None = None
         # Without an optimizer these are the only gradients, and so need a digest.
         self._exact = False
@@ -57,8 +60,9 @@ class LocalGradients:
         self._template, self._backward_passes, self.leaves = None, 0, {}
 
     def close(self) -> None:
-        while self._hooks:
-            self._hooks.popitem()[1].remove()
+        for hook in list(self._hooks.values()):
+            hook.remove()
+        self._hooks.clear()
 
     def begin_backward(self) -> None:
         self._template = structs.replace(self._records.new(Role.LOCAL_GRAD), micro=self._backward_passes)
@@ -81,7 +85,12 @@ class LocalGradients:
         self._hooks[name] = hooks.on_gradient(tensor, place(Role.LOCAL_GRAD, state.full_name(name)), take)
 
     def _take(self, part: _Part, attributes: dict[str, object], gradient: torch.Tensor | None) -> None:
-        if gradient is None or not self._is_on() or self._is_fake.first(attributes):
+        if (
+            gradient is None
+            or updates.only_returns_gradients
+            or not self._is_on()
+            or self._is_fake.first(attributes)
+        ):
             return
         if part.cut is not None:
             gradient = gradient.detach()[part.cut].view(part.shape)

@@ -123,12 +123,9 @@ class ModuleSites:
             )
         return site
 
-    def carry(self, cargo: object) -> None:
-        """Let the model own something."""
-        for site in self:
-            if site.is_root:
-                site.hooks[0].carry(cargo)
-            return
+    @property
+    def root(self) -> ModuleSite | None:
+        return next((site for site in self if site.is_root), None)
 
     def remove(self) -> None:
         sites, self._sites = self._sites, {}

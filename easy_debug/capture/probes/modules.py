@@ -204,7 +204,7 @@ class ModelWatcher(Watcher):
     def _on_end(self, error: BaseException | None) -> None:
         # After a failure the device may never answer.
         if error is None and self._final.is_due and self.model() is not None:
-            guarded(final_weights.WHAT, self._final.record, final_weights.trainable(self._tree()))
+            guarded(final_weights.WHAT, self._final.record, self.model())
         self._final.forget()
         if not self._has_run and hidden_by_compile.was_traced(self.sites):
             hidden_by_compile.mark_model(self._class_name)
@@ -267,8 +267,7 @@ class ModelWatcher(Watcher):
             self._find_optimizers(self._tree())
         is_eval = not can_train and bool(self.clock.optimizers or self.clock.follows)
         step = self.clock.forward(continues=begun.micro_batch > 0)
-        if not is_eval:
-            self.clock.note_pass()
+        self.clock.note_pass(trains=not is_eval)
         has_state = self._records.is_at(step) and is_eval in self._state_recorded
         if not self._is_on(step, is_eval):
             return
@@ -381,4 +380,4 @@ class ModelWatcher(Watcher):
     def _on_updated(self) -> None:
         weights, self._being_updated = self._being_updated, None
         if weights is not None and self._is_still_on():
-            self.sites.carry(self._final.note_update(weights, self._has_masters))
+            self._final.note_update(weights, self._has_masters, self.sites)

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from easy_debug.adapters.holdings import has_gradient
+from easy_debug.adapters import holdings
 from easy_debug.base.listeners import Listeners
 from easy_debug.capture.recording import lifetime
 from easy_debug.ranks.job import job
@@ -56,7 +56,7 @@ class Clock:
         self._was_set = self._is_over = False
         # The ids of the optimizers that have stepped since the last pass. None if this step has had no pass.
         self._since_pass: set[int] | None = None
-        self._is_rehearsing = False
+        self._is_rehearsing = self._has_evaluated = False
         _clocks[self] = None
 
     def close(self) -> None:
@@ -97,24 +97,32 @@ class Clock:
     def _advance(self) -> None:
         self._step, self._was_set, self._is_over = self._step + 1, False, False
         self._stepped.clear()
-        self._since_pass = None
+        self._since_pass, self._has_evaluated = None, False
         job.count_step(self._step)
         lifetime.flush_recorder()
 
     def counts(self, optimizer: Any) -> bool:
         return optimizer in self.optimizers or (self._on_gradients is None and not self.follows)
 
-    def note_pass(self) -> None:
-        """Tell of a forward or backward pass that trains."""
-        self._since_pass = set()
+    def note_pass(self, trains: bool = True) -> None:
+        self._has_evaluated |= not trains
+        if trains:
+            self._since_pass = set()
+
+    def _is_no_step(self, update: Update) -> bool:
+        """`get_state_dict` steps on zeros and without a pass, only to make the moments."""
+        has_trained = self._since_pass is not None and id(update.optimizer) not in self._since_pass
+        if has_trained or update.skipped:
+            return False
+        gradients = holdings.gradients(update.stepping)
+        # An optimizer that needs no gradients may go by evaluations alone.
+        return holdings.are_zero(gradients) and bool(gradients or not self._has_evaluated)
 
     def before_update(self, update: Update) -> None:
         self.now()
         number = id(update.optimizer)
-        # `get_state_dict` steps on zeros and without a pass, only to make the moments. That is no step.
         if update.is_first:
-            has_pass = self._since_pass is not None and number not in self._since_pass
-            self._is_rehearsing = not (has_pass or update.skipped or has_gradient(update.stepping))
+            self._is_rehearsing = self._is_no_step(update)
         if self._is_rehearsing:
             return
         if number in self._stepped:

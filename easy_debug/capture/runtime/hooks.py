@@ -33,10 +33,13 @@ class Hook:
         self._handle: Any = None
         # What Dynamo is to trace in the action's place.
         self.in_graph: Action | None = None
+        # Whether a call goes unseen where this hook is traced.
+        self.stands_for_call = True
 
     def __call__(self, subject: Any, *seen: Any) -> Any:
         if torch.compiler.is_compiling():
-            note_traced(type(subject).__name__)
+            if self.stands_for_call:
+                note_traced(type(subject).__name__)
             if self.in_graph is not None:
                 self.in_graph(subject, *seen)
             return None
@@ -152,7 +155,10 @@ def on_any_registration(what: str, action: Action) -> list[Hook]:
         all_modules.register_module_parameter_registration_hook,
         all_modules.register_module_module_registration_hook,
     )
-    return [_registered(register, what, action) for register in kinds]
+    hooks = [_registered(register, what, action) for register in kinds]
+    for hook in hooks:
+        hook.stands_for_call = False
+    return hooks
 
 
 def before_any_optimizer(what: str, action: Action) -> Hook:

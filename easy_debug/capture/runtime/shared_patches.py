@@ -48,8 +48,14 @@ def _before_backward(roots: Any, *args: Any, accumulate_grad: bool = False, **kw
     # Reentrant checkpointing calls `backward()` again from within.
     if not autograd.is_recomputing():
         updates.note_pass()
+        updates.only_returns_gradients = not accumulate_grad
         if accumulate_grad:
             backward_begins.call(Backward(roots))
+
+
+def _after_backward(*args: Any, **kwargs: Any) -> None:
+    if not autograd.is_recomputing():
+        updates.only_returns_gradients = False
 
 
 class _AdaptersJob:
@@ -142,7 +148,11 @@ class SharedPatches:
         self._undo.append(registry.failed.add(absorb_from_adapter))
         self._undo.append(hooks.before_any_optimizer("the gradients", updates.before_step).remove)
         self._undo.append(hooks.after_any_optimizer("the end of a step", updates.after_step).remove)
-        self._undo.append(patches.observe(torch.autograd, autograd.RUN_BACKWARD, _before_backward).undo)
+        self._undo.append(
+            patches.observe(
+                torch.autograd, autograd.RUN_BACKWARD, _before_backward, _after_backward, _after_backward
+            ).undo
+        )
         for adapter in registry.overriding("attach"):
             self._attach(adapter)
 

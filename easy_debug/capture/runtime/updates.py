@@ -57,6 +57,8 @@ class Updates:
     def __init__(self) -> None:
         self.seen = 0
         self.loss_is_scaled = False
+        # Whether `autograd.grad` is running, whose results no optimizer is given.
+        self.only_returns_gradients = False
         # Called with each optimizer that is about to step, before any clock hears of it.
         self.stepping = Listeners()
         self._scale_told: tuple[str, float] | None = None

@@ -27,6 +27,7 @@ from easy_debug.tensors.digest import digest_bytes
 _FOR_NUMPY, _LARGEST = 16384, 1 << 22
 # A smaller sum of float32 squares has lost terms to underflow.
 _LEAST_SQUARES = 1e-25
+_GLIMPSE = 64
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Only as much of it is ever read as the tensor has.
 _Memory: Any = ctypes.c_float * _LARGEST
@@ -80,7 +81,7 @@ class CommonCase:
 
     def __init__(self) -> None:
         # A module's output is often its parent's too, and the next one's input.
-        self._sketched: dict[Hashable, tuple[weakref.ref[Any], float, str]] = {}
+        self._sketched: dict[Hashable, tuple[weakref.ref[Any], Hashable, str]] = {}
 
     def forget(self) -> None:
         self._sketched.clear()
@@ -108,7 +109,9 @@ class CommonCase:
             Leaf(path, "float32", tuple(tensor.shape)),
             (exact or flat.size <= SMALL) and not is_supplement,
         )
-        if not self._measure(leaf, tensor, flat, with_range=is_full, with_sketch=True):
+        if not self._measure(
+            leaf, tensor, flat, with_range=is_full, with_sketch=True, may_repeat=not (exact or is_supplement)
+        ):
             return None
         if is_full:
             leaf.digest = fingerprint.exact_digest_of_words(flat.view(np.int32))
@@ -116,13 +119,26 @@ class CommonCase:
             leaf.digest = digest_bytes((flat,))
         return leaf, Dense(flat, "float32", is_tensor=True)
 
-    def _measure(self, leaf: Leaf, tensor: Any, flat: np.ndarray, with_range: bool, with_sketch: bool) -> bool:
+    def _measure(
+        self,
+        leaf: Leaf,
+        tensor: Any,
+        flat: np.ndarray,
+        with_range: bool,
+        with_sketch: bool,
+        may_repeat: bool = False,
+    ) -> bool:
         if flat.size <= _FOR_NUMPY:
             return _measure_small(leaf, flat, with_range, with_sketch)
-        return self._measure_large(leaf, tensor, with_range, with_sketch)
+        glimpse = (
+            flat[:: flat.size // _GLIMPSE | 1].tobytes() if may_repeat and not tensor.is_inference() else None
+        )
+        return self._measure_large(leaf, tensor, with_range, with_sketch, glimpse)
 
     @unobserved
-    def _measure_large(self, leaf: Leaf, tensor: torch.Tensor, with_range: bool, with_sketch: bool) -> bool:
+    def _measure_large(
+        self, leaf: Leaf, tensor: torch.Tensor, with_range: bool, with_sketch: bool, glimpse: bytes | None
+    ) -> bool:
         line = tensor.view(-1)
         norm = _root(line.dot(line).item())
         if norm is None:
@@ -133,15 +149,16 @@ class CommonCase:
         else:
             leaf.stats = Stats(norm=norm)
         if with_sketch:
-            leaf.sketch = self._large_sketch(tensor, norm)
+            leaf.sketch = self._large_sketch(tensor, norm, glimpse)
         return not with_sketch or leaf.sketch is not None
 
-    def _large_sketch(self, tensor: torch.Tensor, norm: float) -> str | None:
+    def _large_sketch(self, tensor: torch.Tensor, norm: float, glimpse: bytes | None) -> str | None:
+        """With a `glimpse` of its elements, an activation that was just sketched is not sketched again."""
         storage, shape = tensor.untyped_storage(), tensor.shape
-        key = None if tensor.is_inference() else (tensor.data_ptr(), shape, tensor._version)
-        # A collective, or a write through `.data`, leaves the version as it was. The norm shows those.
+        key = None if glimpse is None else (tensor.data_ptr(), shape, tensor._version)
+        # A collective, or a write through `.data`, leaves the version as it was. The norm or the glimpse shows those.
         earlier = self._sketched.get(key)
-        if earlier is not None and earlier[0]() is storage and earlier[1] == norm:
+        if earlier is not None and earlier[0]() is storage and earlier[1] == (norm, glimpse):
             return earlier[2]
         matrix = tensor.view(-1, shape[-1])
         signs = kernels.sign_matrices(*matrix.shape)
@@ -149,5 +166,5 @@ class CommonCase:
             return None
         text = fingerprint.encode_scaled(signs[0].mm(matrix.mm(signs[1])).numpy() / norm)
         if key is not None:
-            self._sketched[key] = weakref.ref(storage), norm, text
+            self._sketched[key] = weakref.ref(storage), (norm, glimpse), text
         return text

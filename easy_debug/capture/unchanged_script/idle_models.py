@@ -25,7 +25,7 @@ class IdleModels:
     def __init__(self, phases: Phases, attachments: Attachments):
         # All modules with a parameter or a child, in the order in which they were made.
         self._modules: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
-        self._has_new = False
+        self._has_new = self._has_collected = False
         self._states: list[tuple[weakref.ref[Module], ModelState]] = []
         self._records = StepRecords(Filters(), Phases(phases.roles & {Role.PARAM}, phases.are_named))
         for hook in hooks.on_any_registration("a model", self._note):
@@ -56,8 +56,9 @@ class IdleModels:
 
     def _look_again(self) -> None:
         known = {id(model()): state for model, state in self._states}
-        if any(id(model) not in known for model in self.unwatched()):
-            # A model that was dropped may live on in a cycle, for longer on one rank than on another.
+        if not self._has_collected and gc.isenabled() and self.unwatched():
+            # A model that the start-up dropped may live on in a cycle, for longer on one rank than on another.
+            self._has_collected = True
             gc.collect()
         models = self.unwatched()
         self._states = [(weakref.ref(model), known[id(model)]) for model in models if id(model) in known]
@@ -84,5 +85,6 @@ class IdleModels:
             if (model := reference()) is not None:
                 tree, template = ModelTree(model), self._records.new(Role.PARAM)
                 template.is_eval = template.incidental = True
+                template.module = state.prefix
                 state.look(tree)
                 state.record(tree, template)
