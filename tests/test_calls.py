@@ -9,6 +9,7 @@ from torch import nn
 
 import easy_debug as ed
 from easy_debug.capture.recording import launch
+from easy_debug.store.runs.record_view import RecordView
 
 
 class Pair(NamedTuple):
@@ -70,9 +71,8 @@ def test_each_call_of_the_model_can_be_made_again_with_its_dropout():
         for _ in range(3):
             model(torch.randn(4, 8))
     run = ed.open_run(folder)
-    calls = list(
-        zip(*(run.records(name, phase=phase) for name, phase in (("rng", "rng"), ("", "input"), ("", "output"))))
-    )
+    states = [RecordView(*stored) for stored in run.select().stored() if stored.record.role == "rng"]
+    calls = list(zip(states, run.records("", phase="input"), run.records("", phase="output")))
     assert len(calls) == 3
     for state, batch, output in reversed(calls):
         torch.set_rng_state(state.load())

@@ -9,6 +9,7 @@ from recording import cli, mlp, numbers, record, recording, train
 
 import easy_debug as ed
 from easy_debug import easy_dump
+from easy_debug.schema.header import VERSION
 
 
 def job(rank):
@@ -77,7 +78,7 @@ def test_a_damaged_index_is_never_a_pass_nor_a_finding(harm):
 
 def test_a_newer_format_is_refused_with_a_request_to_upgrade():
     index = next(record("run", job).glob("index-*"))
-    index.write_text(index.read_text().replace('"version":1,', '"version":2,', 1))
+    index.write_text(index.read_text().replace(f'"version":{VERSION},', f'"version":{VERSION + 1},', 1))
     ran = cli("check", "logs/run")
     assert ran.status == 2 and "Upgrade" in ran.err
 

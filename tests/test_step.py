@@ -250,8 +250,7 @@ def test_a_model_that_a_step_does_not_call_has_its_weights_recorded():
     def with_average(rank, rate):
         model, average = mlp(), mlp().requires_grad_(False)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        with ed.watch({"model": model, "average": average}, None) as watcher:
-            watcher._parts[0].clock.optimizers.add(optimizer)
+        with ed.watch(model, optimizer), ed.watch({"average": average}):
             for _ in range(2):
                 train(model, optimizer, 1)
                 average[0].bias.lerp_(model[0].bias.detach(), rate)
@@ -300,3 +299,77 @@ def test_a_phase_that_one_run_did_not_ask_for_is_not_compared():
     assert report.ok and "not compared: loss, optimizer_state, result (one run did not record this phase)" in str(
         report
     )
+
+
+def test_a_change_that_keeps_the_norm_and_the_version_is_seen_by_fingerprints():
+    def wide(negate):
+        model = nn.Sequential(nn.Linear(200, 200), nn.Identity())
+        if negate == "activation":
+            model[1].register_forward_pre_hook(lambda _, args: args[0].data.neg_() is None or None)
+        with ed.watch(model, optimizer := torch.optim.SGD(model.parameters(), 0.1), level="fingerprint"):
+            model(numbers(200, 200)).square().sum().backward()
+            if negate == "gradient":
+                model[0].weight.grad.data.neg_()
+            optimizer.step()
+
+    runs = {how: record(how, lambda rank, how=how: wide(how)) for how in ("none", "activation", "gradient")}
+    assert [ed.compare_runs(runs[how], runs["none"]).first.phase for how in ("activation", "gradient")] == [
+        "input",
+        "grad",
+    ]
+
+
+def test_a_replaced_layer_and_what_hangs_on_its_weight_are_freed():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model[2].weight.main_grad = torch.zeros(4, 16)
+    with recording("run"), ed.watch(model, optimizer):
+        train(model, optimizer)
+        memory = [weakref.ref(tensor.untyped_storage()) for tensor in (model[2].weight, model[2].weight.main_grad)]
+        del optimizer
+        model[2] = nn.Linear(16, 2)
+        assert [each() for each in memory] == [None, None]
+
+
+def test_a_vector_that_is_trained_beside_the_model_is_no_master():
+    model, steering = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)), torch.zeros(8, requires_grad=True)
+    with recording("run") as run, ed.watch(model, optimizer := torch.optim.Adam([steering])):
+        model(numbers(2, 8) + steering)[:, 0].sum().backward()
+        optimizer.step()
+    assert ed.open_run(run).records("optimizer.outside.0", phase="grad")[0].load().equal(steering.grad)
+
+
+def test_an_optimizer_that_needs_no_gradients_counts_steps_and_one_without_any_pass_does_not():
+    model = mlp().eval()
+    with recording("run") as run, ed.watch(model, optimizer := torch.optim.SGD(model.parameters(), 0.1)):
+        optimizer.step()
+        for _ in range(3):
+            with torch.no_grad():
+                model(numbers(2, 8))
+            optimizer.step()
+    assert [found.step for found in ed.open_run(run).records("", phase="output")] == [0, 1, 2]
+
+
+def test_what_autograd_only_returns_is_no_term_of_the_gradient():
+    model = mlp()
+    with recording("run") as run, ed.watch(model):
+        loss = model(numbers(2, 8)).sum()
+        torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+        loss.backward()
+    assert len(ed.open_run(run).records("0.bias", phase="local_grad")) == 1
+
+
+def test_a_weight_that_changes_before_a_validation_is_named_and_not_the_validations_output():
+    def validating(factor):
+        model = mlp()
+        with ed.watch(model, optimizer := torch.optim.SGD(model.parameters(), 0.1)):
+            train(model, optimizer, 1)
+            model[2].weight.data.mul_(factor)
+            with torch.no_grad():
+                model.eval()(numbers(2, 8))
+            train(model.train(), optimizer, 1)
+
+    first = ed.compare_runs(
+        record("faulty", lambda rank: validating(1.1)), record("good", lambda rank: validating(1))
+    ).first
+    assert (first.phase, first.name, first.step) == ("param", "2.weight", 1)

@@ -16,8 +16,8 @@ def test_ranks_that_a_script_starts_are_recorded_and_each_of_their_models_is_a_r
     assert where(ed.check("logs/drift")) == ("replica", "idle.Linear.bias", "", 1, [0, 1])
 
     # The user's small call has its values, and neither DDP's nor that of an object has.
-    payloads = [found.load().tolist() for found in run.records(rank=1, phase="collective") if found.leaves]
-    assert payloads == [[3, 2], [6, 3]]
+    (call,) = (found for found in run.records(rank=1, phase="collective") if found.leaves)
+    assert {path: value.tolist() for path, value in call.load().items()} == {"in.0": [3, 2], "out.0": [6, 3]}
 
 
 def test_the_step_is_the_same_under_each_way_to_shard_it_and_fsdp_names_its_modules():

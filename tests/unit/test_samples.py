@@ -50,3 +50,16 @@ def test_flat_shards_hold_the_samples_of_the_whole(shape, ranks):
 def test_the_quick_exact_digest_is_the_specified_one(size):
     array = np.random.default_rng(size).standard_normal(size, np.float32)
     assert fingerprint.exact_digest_of_words(array.view(np.int32)) == fingerprint.exact_digest(Dense(array))
+
+
+@given(shapes, st.integers(1, 3), st.integers(0, 2), st.sampled_from([1, 2]), st.integers(1, 3))
+def test_flat_shards_of_shards_hold_the_samples_and_the_sketch_of_the_whole(shape, ranks, dim, blocks, stretches):
+    whole, found, sketch = counting(shape), [], 0
+    for rank in range(ranks):
+        mesh = MeshShard(shape, (f"S:{dim % len(shape)}:{blocks}",), (ranks,), "", (rank,))
+        shard, offset = whole[np.ix_(*map(fingerprint.as_array, shard_region(mesh)))], 0
+        for piece in filter(len, np.array_split(shard.ravel(), stretches)):
+            layout, offset = FlatShard(shard.shape, offset, mesh), offset + piece.size
+            found += sampled(piece, layout)
+            sketch += fingerprint.sketch(Dense(piece), layout)
+    assert sorted(found) == sampled(whole) and np.array_equal(sketch, fingerprint.sketch(Dense(whole), None))

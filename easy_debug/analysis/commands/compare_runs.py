@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from easy_debug.analysis.engine.compare_rule import Comparison
 from easy_debug.analysis.engine.pair_review import PairReview
 from easy_debug.analysis.executors import Mapper, mapper
@@ -9,10 +11,11 @@ from easy_debug.analysis.findings.charts import Charts
 from easy_debug.analysis.findings.evidence import JobNumber, RestOnlyScaled, SettingsDiffer
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.matching import environments
-from easy_debug.analysis.matching.compared_run import ComparedRun, counted_offset
+from easy_debug.analysis.matching.compared_run import ComparedRun, chosen_attempt, counted_offset
 from easy_debug.analysis.matching.pair import Pair, errors_of
 from easy_debug.analysis.matching.runs import Aligner
 from easy_debug.analysis.matching.step_of_one_run import Side
+from easy_debug.analysis.matching.unused_weights import NEVER_USED, UnusedWeights, Weight
 from easy_debug.analysis.measuring import common_factor
 from easy_debug.analysis.measuring.measure_pair import run_task, settled_by_index
 from easy_debug.analysis.options import Options
@@ -25,6 +28,7 @@ from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.run import Run
 from easy_debug.store.sources import is_remote
+from easy_debug.tensors.difference import Difference
 
 _OFF_THE_MEAN = (
     "it is off the mean of the ranks' values, as unequal weights would make it; see --tolerance and --exclude"
@@ -87,6 +91,10 @@ def _causes_first(pairs: list[Pair]) -> list[Pair]:
     return ordered
 
 
+def _difference(pair: Pair) -> Difference | None:
+    return pair.results[0].difference
+
+
 def _describe_guesses(source: Recipe, baseline: Recipe) -> str:
     of_source, of_baseline = (
         ", then ".join(join.describe(what) for join, what in r.guesses) for r in (source, baseline)
@@ -97,7 +105,7 @@ def _describe_guesses(source: Recipe, baseline: Recipe) -> str:
 class _RunComparison:
     def __init__(self, source: Run, baseline: Run, noise: Run | None, options: Options):
         self.options = options
-        offset = counted_offset(source, baseline) if options.step_offset is None else options.step_offset
+        offset = counted_offset(source, baseline, options) if options.step_offset is None else options.step_offset
 
         def selected(own: list[int], other: list[int]) -> list[int]:
             return [
@@ -115,12 +123,15 @@ class _RunComparison:
         self.source = ComparedRun(source, self.steps, options, is_renamed=True, offset=offset)
         self.baseline = ComparedRun(baseline, self.steps, options)
         self.noise = (
-            ComparedRun(noise, self.steps, options, offset=counted_offset(noise, baseline)) if noise else None
+            ComparedRun(noise, self.steps, options, offset=counted_offset(noise, baseline, options))
+            if noise
+            else None
         )
         self.aligner, self.noise_aligner = Aligner(options), Aligner(options)
         self.comparison = Comparison(options, self.outcome, (self.source, self.baseline))
         self.comparison.job_numbers = {run.world_size: JobNumber.WORLD_SIZE for run in (source, baseline)}
         self.tally, self.review = self.comparison.tally, PairReview(self.comparison)
+        self.unused = UnusedWeights()
         # The devices whose generators the models draw from.
         self.draws = {index.facts.draws for run in (source, baseline) for index in run.indexes} - {None}
 
@@ -146,16 +157,12 @@ class _RunComparison:
         self.comparison.is_alike = self.aligner.alike
         self.tally.judge.unlike = not self.aligner.alike
         self.tally.judge.start_step(pairs)
+        self._skip_forgotten_models(pairs)
         for pair in _causes_first(pairs):
             if damaged:
                 _distrust_digests(pair, damaged)
-            if pair.role is Role.RNG and not pair.trouble:
-                pair.skipped = pair.skipped or self._why_generator_is_skipped(pair)
-            if _lies_among_parts(pair):
-                pair.uncertain = _OFF_THE_MEAN
+            self._note_doubts(pair)
             had_differed = self.comparison.has_differed
-            if pair.role is Role.COLLECTIVE and pair.is_incidental and (had_differed or self.outcome.inexact):
-                pair.left_out = pair.left_out or "a metric may magnify the differences before it without limit"
             of_whole_batch = noise.get((pair.site._replace(micro=0), pair.leaf)) if noise else None
             self.review.take(pair, noise.get((pair.site, pair.leaf), of_whole_batch))
             if (
@@ -165,6 +172,32 @@ class _RunComparison:
                 and not (pair.skipped or pair.left_out)
             ):
                 self._keep_fit(pair, had_differed)
+
+    def _note_doubts(self, pair: Pair) -> None:
+        """Mark a pair whose measured difference would prove nothing."""
+        if pair.role is Role.RNG and not pair.trouble:
+            pair.skipped = pair.skipped or self._why_generator_is_skipped(pair)
+        if _lies_among_parts(pair):
+            pair.uncertain = _OFF_THE_MEAN
+        is_payload = pair.role is Role.COLLECTIVE and pair.is_incidental
+        if is_payload and (self.comparison.has_differed or self.outcome.inexact):
+            pair.left_out = pair.left_out or "a metric may magnify the differences before it without limit"
+
+    def _skip_forgotten_models(self, pairs: list[Pair]) -> None:
+        idle = [pair for pair in pairs if pair.role is Role.PARAM and pair.is_incidental and pair.results]
+        weights = (
+            Weight(
+                pair.stored.record,
+                [side.leaf.signature for side in pair.tasks[0].fits[0]],
+                functools.partial(_difference, pair),
+            )
+            for pair in idle
+            if pair.stored
+        )
+        forgotten = self.unused.forgotten(weights)
+        for pair in idle:
+            if pair.stored and pair.stored.record.module in forgotten:
+                pair.skipped = NEVER_USED
 
     def _why_generator_is_skipped(self, pair: Pair) -> str:
         if pair.leaf and (pair.lacking is not None or len(self.draws) > 1):
@@ -198,6 +231,10 @@ class _RunComparison:
         run, outcome, ranks = compared.run, self.outcome, self.options.ranks
         completeness.report_flaws(run, outcome, None if compared.offset else self.options.steps, compared.ranks)
         completeness.report_choices(run, outcome, compared.reader.repeated, noun)
+        if self.options.attempt is None and chosen_attempt(run, self.options) is not None:
+            outcome.warn(
+                f"the {noun}'s attempts began at different steps; the newest is compared (--attempt picks one)"
+            )
         if absent := [rank for rank in run.absent_ranks if selects(ranks, rank)]:
             outcome.warn(f"the {noun} lacks {name_ranks(absent)} of {run.world_size}: absent, so not compared")
         for line in completeness.unclean_ends(run, ranks)[:2]:

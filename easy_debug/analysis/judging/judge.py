@@ -115,9 +115,15 @@ class Judge:
         previous = self._observe(pair, measured, noise)
         if not difference.unequal:
             return Ruling(limit=JUMP * max(noise, self._coarsest))
+        fixed = self._by_flags(pair, difference)
+        # A tolerance that was meant for a gradient is too tight for its square.
         if pair.role is Role.OPTIMIZER_STATE and not (difference.nonfinite or self.options.exact):
-            return self._rule_on_moment(pair, measured, noise)
-        if fixed := self._by_flags(pair, difference):
+            return (
+                fixed
+                if fixed and not fixed.wrong
+                else self._rule_on_moment(pair, measured, max(noise, measured_noise or 0))
+            )
+        if fixed:
             return fixed
         if pair.role is Role.PARAM and pair.is_incidental and previous is None and self._has_rounded:
             return self._rule_on_new_copy(difference, noise)

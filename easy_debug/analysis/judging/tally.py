@@ -10,6 +10,7 @@ from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.judging.judge import Judge
 from easy_debug.analysis.judging.ruling import Measurement, Ruling
 from easy_debug.analysis.matching.pair import Pair
+from easy_debug.analysis.matching.supplements import FITTED_BY_TRIAL
 from easy_debug.analysis.options import Options
 from easy_debug.base.text import some
 from easy_debug.schema.roles import Role
@@ -78,7 +79,7 @@ class Tally:
                 measured = Measurement(task.fits[result.fit], result.difference, result.variants)
                 judged.append(Judged(measured, self.judge.rule(pair, measured, noise)))
                 continue
-            if pair.role.traits.extra and not result.damaged and pair.role is not Role.TOKENS:
+            if pair.role in FITTED_BY_TRIAL and not result.damaged:
                 self.leave_out(pair, result.trouble)
                 continue
             self.outcome.charts.mark(pair.step, pair.ranks, State.UNJUDGED)

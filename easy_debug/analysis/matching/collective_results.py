@@ -32,6 +32,8 @@ def _flat(whole: Assembly, part: int = 0, parts: int = 1) -> Assembly:
 
 
 def _reduced(output: Assembly, terms: list[Assembly], how: str | None) -> list[Expectation]:
+    if any(term.shape != terms[0].shape for term in terms):  # The log shows that the calls do not match.
+        return []
     if how == "avg":
         return [Expectation(output, assembly.as_terms(terms, [1 / len(terms)] * len(terms)), terms)]
     if how in ("sum", "max", "min"):

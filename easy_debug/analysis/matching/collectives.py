@@ -194,7 +194,7 @@ class Collectives:
         if key not in self._meetings:
             self._meetings[key] = Meeting(*key, order=call.id)
         meeting = self._meetings[key]
-        variant = call.op, call.shapes, call.dtypes, call.root, call.reduce, call.stack
+        variant = call.op, call.shapes, call.dtypes, call.root, call.reduce, call.stack, call.module
         meeting.variants.setdefault(variant, (call, []))[1].append(rank)
         return meeting
 

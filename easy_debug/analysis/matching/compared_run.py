@@ -26,10 +26,7 @@ class ComparedRun:
         self._rename = options.renamed if is_renamed and options.renames else str
         # --ranks picks among many. A single process stays whole.
         self.ranks = options.ranks if run.world_size > 1 else None
-        was_restarted = any(index.attempt for index in run.indexes)
-        self.reader = StepReader(
-            run, [step - offset for step in steps], self.ranks, options.attempt if was_restarted else None
-        )
+        self.reader = StepReader(run, [step - offset for step in steps], self.ranks, chosen_attempt(run, options))
         self.files = FileIntegrity(run)
         self.present = {rank for rank in run.ranks if selects(self.ranks, rank)}
         self.first_step = min(run.steps, default=0) + offset
@@ -59,14 +56,29 @@ class ComparedRun:
         return bool(self.run.unreadable) or is_cut_short or any(index.is_damaged for index in indexes)
 
 
-def counted_offset(run: Run, baseline: Run) -> int:
+def _offsets(run: Run) -> dict[int, int]:
+    """Return the framework's number for step 0 of each attempt."""
+    return {index.attempt: index.facts.step_offset for index in run.indexes if index.facts.step_offset is not None}
+
+
+def chosen_attempt(run: Run, options: Options) -> int | None:
+    """Return None for the newest of each step. Attempts that were resumed at other steps do not share their numbers."""
+    if options.attempt is not None and any(index.attempt for index in run.indexes):
+        return options.attempt
+    offsets = _offsets(run)
+    return max(offsets) if len(set(offsets.values())) > 1 else None
+
+
+def counted_offset(run: Run, baseline: Run, options: Options) -> int:
     """Return which of the baseline's steps a run's step 0 is, by what their frameworks counted.
 
     A run of version 1 did not record the count, and may have been resumed all the same.
     """
     if any(each.indexes[0].header.version < 2 for each in (run, baseline)):
         return 0
-    own, other = (
-        next((index.facts.step_offset for index in each.newest().values()), None) for each in (run, baseline)
-    )
-    return (own or 0) - (other or 0)
+
+    def offset(of: Run) -> int:
+        offsets, attempt = _offsets(of), chosen_attempt(of, options)
+        return offsets.get(max(offsets, default=0) if attempt is None else attempt, 0)
+
+    return offset(run) - offset(baseline)

@@ -228,7 +228,7 @@ class RankMatcher:
 def _must_attend(spot: Spot) -> bool:
     """Ranks may evaluate, keep copies, hold moments and outlive their models at their own times."""
     role, _, lane = spot.name
-    is_own_affair = role.traits.extra or (role.traits.model_state and lane == EVAL_LANE)
+    is_own_affair = role.traits.extra or (role.traits.model_state and lane.endswith(EVAL_LANE))
     return role in REPLICATED_ROLES and not is_own_affair
 
 

@@ -8,6 +8,8 @@ from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Site, is_inside
 from easy_debug.schema.roles import Role
 
+# Nothing says how their parts add up, and the gradients that they lead to are judged too.
+FITTED_BY_TRIAL = (Role.LOSS, Role.LOCAL_GRAD)
 _ONE_SIDE = "only one side has it"
 
 
@@ -16,7 +18,7 @@ def _names_with_gradients(side: Side) -> set[str]:
 
 
 def _is_hidden(site: Site, side: Side) -> bool:
-    is_in_block = any(is_inside(site.name, block) for block in (*side.facts.hidden, *side.facts.unseen))
+    is_in_block = any(is_inside(site.name, block) for block in side.facts.hidden)
     # An output that a compiled block also uses itself, as logits are for the loss, gets that gradient unseen.
     is_in_block |= site.role is Role.GRAD_OUTPUT and site.name in side.facts.hidden
     return site.role.traits.of_call and (is_in_block or site.name in side.facts.unseen)
@@ -58,7 +60,7 @@ class Supplements:
             return "the runs make different calls"
         is_gap = pair.stored is not None and pair.stored.record.gap is not None
         is_misfit = not is_gap and (pair.trouble or pair.skipped or (pair.shapes and not self._are_alike))
-        if is_misfit and role is not Role.TOKENS and (role.traits.extra or pair.is_incidental):
+        if is_misfit and (role in FITTED_BY_TRIAL or pair.is_incidental):
             return "its parts could not be put together"
         return ""
 

@@ -100,11 +100,11 @@ def _terms(layout: MeshShard | FlatShard) -> list[tuple[str, int]]:
 
 def from_shards(shards: Sequence[tuple[StoredLeaf, int, MeshShard | FlatShard]]) -> Assembly | None:
     """Join shards that say where they lie, each with its rank. None if they do not cover the whole."""
-    whole_shape, terms = shards[0][2].shape, _terms(shards[0][2])
+    whole_shape, terms = shards[0][2].whole_shape, _terms(shards[0][2])
     weight = 1 / math.prod(size for op, size in terms if op == "avg")
     by_part: dict[Hashable, list[Tile]] = {}
     for stored, rank, layout in shards:
-        if layout.shape != whole_shape:
+        if layout.whole_shape != whole_shape:
             return None
         shape = stored.leaf.shape
         is_outside_mesh = isinstance(layout, MeshShard) and layout.coordinate is None
@@ -113,8 +113,9 @@ def from_shards(shards: Sequence[tuple[StoredLeaf, int, MeshShard | FlatShard]])
         parts = placed_parts(layout, shape)[1]
         if any(part.offset is None and part.shape != shape for part in parts):
             return None
-        key = layout.offset if isinstance(layout, FlatShard) else layout.part()
-        for tile in by_part.setdefault(key, [Tile([], part.region, weight, part.offset) for part in parts]):
+        for tile in by_part.setdefault(
+            layout.part(), [Tile([], part.region, weight, part.offset) for part in parts]
+        ):
             tile.copies = _add_copies(tile.copies, [Copy(stored, [rank])])
     tiles = [tile for of_part in by_part.values() for tile in of_part]
     covered = sum(math.prod(map(len, tile.region)) for tile in tiles)

@@ -248,14 +248,17 @@ def _own_place(piece: Piece) -> MeshShard | FlatShard | None:
     return piece.layout if isinstance(piece.layout, FlatShard) else None
 
 
+def _whole_of(piece: Piece) -> Hashable:
+    """Return what the shards of one whole have in common."""
+    layout = _own_place(piece)
+    if isinstance(layout, FlatShard) and layout.within is None:
+        return piece.stage, layout.group
+    mesh = layout.within if isinstance(layout, FlatShard) else layout
+    return mesh and mesh.ranks
+
+
 def _of_placed_shards(pieces: Sequence[Piece]) -> Iterator[_Grouping]:
-    labels = [
-        layout.ranks
-        if isinstance(layout := _own_place(piece), MeshShard)
-        else (piece.stage, layout and layout.group)
-        for piece in pieces
-    ]
-    groups = _grouped(pieces, labels)
+    groups = _grouped(pieces, list(map(_whole_of, pieces)))
     wholes = [assembly.from_shards([(p.stored, p.rank, _own_place(p)) for p in group]) for group in groups]  # type: ignore[misc]
     if all(wholes):
         yield _Grouping([[whole] for whole in wholes if whole], [group[0].cell for group in groups], SAME)

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 
 from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
@@ -15,7 +16,9 @@ from easy_debug.analysis.findings.finding import Cause, Finding, Kind
 from easy_debug.analysis.findings.position import Moment, Tier
 from easy_debug.analysis.matching.ranks import PeerGroup, Relation
 from easy_debug.analysis.matching.reread_records import Spot
+from easy_debug.analysis.matching.unused_weights import NEVER_USED, UnusedWeights, Weight
 from easy_debug.analysis.measuring import common_factor, difference_evidence
+from easy_debug.base.text import some
 from easy_debug.schema.leaf import Signature
 from easy_debug.schema.roles import Role
 from easy_debug.tensors import dtypes
@@ -51,6 +54,8 @@ class ReplicaMismatch(CheckRule):
         self._last_equal: dict[Hashable, int] = {}
         self._never_agreed: set[Hashable] = set()
         self._has_compared = False
+        self._unused = UnusedWeights()
+        self._forgotten: dict[str, None] = {}
         # Of the first step in which gradients come apart: those that are only scaled, and what to say of that.
         self._only_scaled: set[int] = set()
         self._scaling: RestOnlyScaled | None = None
@@ -75,7 +80,7 @@ class ReplicaMismatch(CheckRule):
 
     def visit(self, step: Step) -> None:
         self._find_only_scaled(step)
-        for group in step.matched.groups:
+        for group in self._without_forgotten_models(step.matched.groups):
             if group.relation is Relation.DISTINCT:
                 continue
             spot, self._has_compared = group.spot, True
@@ -91,6 +96,31 @@ class ReplicaMismatch(CheckRule):
             else:
                 self.outcome.note_inexact(spot.place, step.number)
                 self._last_equal[key] = step.number
+
+    def _difference(self, group: PeerGroup) -> Difference | None:
+        first, *others = (ranks[0] for ranks in group.ranks.values())
+        return self.check.witnesses.measure(group.spot, (first, others[0]))[1].difference if others else None
+
+    def _without_forgotten_models(self, groups: list[PeerGroup]) -> list[PeerGroup]:
+        untrained = [group for group in groups if group.spot.role is Role.PARAM and group.spot.site.lane]
+        if all(len(group.ranks) == 1 for group in untrained):
+            return groups
+        records = {
+            id(group): self.check.witnesses.leaf(group.spot, min(min(group.ranks.values())))[0].record
+            for group in untrained
+        }
+        forgotten = self._unused.forgotten(
+            Weight(records[id(group)], group.ranks, functools.partial(self._difference, group))
+            for group in untrained
+        )
+        self._forgotten |= dict.fromkeys(sorted(forgotten))
+        return [
+            group for group in groups if id(group) not in records or records[id(group)].module not in forgotten
+        ]
+
+    def finish(self) -> None:
+        if self._forgotten and not self.ranking.count(self.code):
+            self.warn(f"{some(list(self._forgotten), 2)}: {NEVER_USED} on each rank")
 
     def _signatures(self, group: PeerGroup) -> dict[int, Signature]:
         """Return each rank's. Those within a tolerance that the user gave count as the commonest."""

@@ -54,7 +54,7 @@ def _whole_type(source: Assembly) -> str:
     if not leaf.is_tensor:
         return leaf.dtype
     is_shard = source.is_single and isinstance(leaf.layout, (MeshShard, FlatShard))
-    return tensor_type(leaf.dtype, leaf.layout.shape if is_shard else source.shape)  # type: ignore[union-attr]
+    return tensor_type(leaf.dtype, leaf.layout.whole_shape if is_shard else source.shape)  # type: ignore[union-attr]
 
 
 def _may_be_bfloat16(pair: Pair, judged: Judged) -> bool:

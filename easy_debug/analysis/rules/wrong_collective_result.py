@@ -81,6 +81,13 @@ class WrongCollectiveResult(CheckRule):
     def visit(self, step: Step) -> None:
         calls, self._calls = self._calls, {}
         for records, operands in calls.values():
+            made = {
+                (record.name, record.reduce, record.root, record.leaves[0].dtype)
+                for record, _ in records.values()
+                if record.tag is None and record.leaves
+            }
+            if len(made) > 1:  # The log shows that the calls do not match.
+                continue
             outputs = {rank: next(self._wrong_outputs(stored, operands), None) for rank, stored in records.items()}
             wrong = {rank: output for rank, output in outputs.items() if output}
             if not wrong:

@@ -22,13 +22,18 @@ Name = tuple[Role, str, str]
 _MOST_CELLS = 500_000
 
 
+def _lanes(index: Index) -> tuple[str, str]:
+    """Return the lanes of a process's training and of its evaluation."""
+    return (index.worker, f"{index.worker} {EVAL_LANE}") if index.worker else ("", EVAL_LANE)
+
+
 def by_site(writers: Iterable[tuple[Index, list[Record]]], rename: Callable[[str], str] = str) -> ByRank:
     by_rank: ByRank = {}
     counts: Counter[tuple[int, Site]] = Counter()
     for index, records in writers:
         sites = by_rank.setdefault(index.rank, {})
         for record in records:
-            lane = index.worker or (EVAL_LANE if record.is_eval else "")
+            lane = _lanes(index)[record.is_eval]
             site = Site(record.role, rename(record.name), lane, record.micro)
             call = record.call
             if record.role not in PASS_ROLES:
@@ -42,8 +47,8 @@ def by_site(writers: Iterable[tuple[Index, list[Record]]], rename: Callable[[str
 
 
 def names_of(index: Index, records: Iterable[Record]) -> list[Name]:
-    lane = index.worker or ""
-    return [(record.role, record.name, EVAL_LANE if record.is_eval else lane) for record in records]
+    lanes = _lanes(index)
+    return [(record.role, record.name, lanes[record.is_eval]) for record in records]
 
 
 def merge_orders(sequences: Iterable[Iterable[Item]]) -> list[Item]:

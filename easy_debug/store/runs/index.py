@@ -222,8 +222,9 @@ class Index:
 
     def last_record(self) -> Record | None:
         records = list(self.read_spans(self.spans[-1:]))
-        return records[-1] if records else None
+        return next((record for record in reversed(records) if not record.extra), records[-1]) if records else None
 
     def settings_of(self, record: Record) -> NumericSettings:
+        # A process has a handful of these.
         told = (event.settings for event in self.events(SettingsInForce) if event.number == record.settings)
         return next(told, self.header.settings)

@@ -12,7 +12,7 @@ from easy_debug.base.errors import DamagedError, NoValueError
 from easy_debug.base.text import count
 from easy_debug.schema import codec
 from easy_debug.schema.collectives import Call
-from easy_debug.schema.leaf import Stats
+from easy_debug.schema.leaf import Leaf, Stats
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role, place
 from easy_debug.store.formats.detection import for_user, load_file
@@ -48,9 +48,9 @@ class RecordView:
         self._stats = only.stats if only and only.is_tensor else None
 
     @classmethod
-    def of_call(cls, call: Call, index: Index) -> RecordView:
+    def of_call(cls, call: Call, index: Index, leaves: list[Leaf]) -> RecordView:
         record = Record(
-            step=call.step, role=Role.COLLECTIVE, name=call.op, call=call.number, source=call.source, leaves=[]
+            step=call.step, role=Role.COLLECTIVE, name=call.op, call=call.number, source=call.source, leaves=leaves
         )
         return cls(record, index, call)
 

@@ -8,7 +8,7 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from easy_debug.base.selection import Selection, name_numbers, name_ranks, selec
 from easy_debug.base.text import count
 from easy_debug.schema.collectives import Call
 from easy_debug.schema.file_names import SIDE_FILE
+from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs import collective_log
 from easy_debug.store.runs.index import COUNT, STEP, Index
@@ -165,10 +166,16 @@ class Run:
         return RecordList(spans)
 
     def _logged_calls(self, steps: Selection | None, ranks: Selection | None) -> Iterator[RecordView]:
+        payloads: dict[Hashable, list[Leaf]] = {}
+        for record, index in self.select(steps, ranks).stored():
+            if record.role is Role.COLLECTIVE and record.extra:
+                key = index, record.name, record.group, record.number, record.peer, record.tag
+                payloads.setdefault(key, []).extend(record.leaves)
         for index in self.indexes:
             for line in collective_log.read_log(index) if selects(ranks, index.rank) else ():
                 if isinstance(line, Call) and selects(steps, line.step):
-                    yield RecordView.of_call(line, index)
+                    leaves = payloads.get((index, line.op, line.group, line.number, line.peer, line.tag), [])
+                    yield RecordView.of_call(line, index, leaves)
 
     def records(
         self, name: Any = None, step: Any = None, rank: Any = None, phase: Any = None
@@ -186,7 +193,13 @@ class Run:
                 return False
             return bool(name.search(record.name)) if isinstance(name, re.Pattern) else name in (None, record.name)
 
-        listed = (RecordView(*stored) for stored in selected.stored()) if phases else selected
+        # The extra records of other phases would change what programs of earlier releases find there.
+        everything = (
+            RecordView(*stored)
+            for stored in selected.stored()
+            if stored.record.role.traits.extra or not stored.record.extra
+        )
+        listed = everything if phases else selected
         return list(filter(is_wanted, itertools.chain(listed, calls)))
 
     def __str__(self) -> str:

@@ -31,3 +31,9 @@ def test_it_does_not_stand_before_a_fault_in_training():
 def test_after_rounding_a_count_may_tip_and_is_said_not_to_be_compared():
     report = compared("rounded", job(lambda rank: 11, factor=1 + 1e-6))
     assert report.verdict == "close" and "not compared: collective" in str(report)
+
+
+def test_fractions_that_differ_on_all_ranks_may_be_timings_and_warn():
+    report = compared("timed", job(lambda rank: 10.25 + rank))
+    assert report.verdict == "close" and "as a timing would" in report.warnings[0]
+    assert first(compared("one", job(lambda rank: 10 + rank / 4)))[3] == [1]

@@ -3,6 +3,7 @@ import pytest
 from building import build, first, is_quiet, values
 
 import easy_debug as ed
+from easy_debug.schema.events import ModelFacts
 from easy_debug.schema.layouts import Local, Replicated
 
 
@@ -60,3 +61,28 @@ def test_the_same_numbers_in_another_order_are_no_shards():
         process.record("param", "w", np.roll(values(16), process.rank))
 
     assert first(ed.check(build("run", script, world=2))) == ("replica-mismatch", "w", 0, [0, 1])
+
+
+def test_a_model_that_is_never_called_counts_once_it_changes_or_if_it_is_a_spoilt_copy():
+    def job(weights):
+        def script(process):
+            process.event(ModelFacts(data_only=True))
+            process.record(
+                "param", "idle.Net.weight", weights(process), is_eval=True, incidental=True, module="idle.Net"
+            )
+
+        return script
+
+    def own_draw(process):
+        return values(8, 8, seed=process.rank)
+
+    forgotten = ed.check(build("forgotten", job(own_draw), world=2, steps=2))
+    assert forgotten.ok and "never called and never changed" in forgotten.warnings[0]
+    average = build("average", job(lambda process: own_draw(process) + process.step / 100), world=2, steps=2)
+    assert first(ed.check(average)) == ("replica-mismatch", "idle.Net.weight", 1, [0, 1])
+    spoilt = build("spoilt", job(lambda process: values(8, 8) + process.rank / 100), world=2, steps=2)
+    assert first(ed.check(spoilt))[2] == 0
+    assert (
+        ed.compare_runs(build("other", job(lambda _: values(8, 8, seed=5)), world=2, steps=2), "forgotten").first
+        is None
+    )
