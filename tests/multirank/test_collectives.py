@@ -80,7 +80,8 @@ def test_no_thread_or_callback_of_ours_is_left_when_the_interpreter_ends():
         def last():
             dist.all_reduce(torch.ones(1))
             ours = [thread.name for thread in threading.enumerate() if "easy-debug" in thread.name]
-            print(ours, hasattr(dist.Work.wait, "__wrapped__"), end=";", flush=True)
+            # In one write, since both ranks print at once.
+            print(f"{ours} {hasattr(dist.Work.wait, '__wrapped__')};", end="", flush=True)
 
         atexit.register(last)
         import torch, torch.distributed as dist

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from easy_debug.schema.record import Record
@@ -16,13 +16,13 @@ _UNRELATED = 1.0
 class Weight(NamedTuple):
     record: Record
     # Of all ranks or both runs.
-    signatures: Hashable
+    signatures: object
     measure: Callable[[], Difference | None]
 
 
 class UnusedWeights:
     def __init__(self) -> None:
-        self._first: dict[str, Hashable] = {}
+        self._first: dict[str, object] = {}
 
     def forgotten(self, weights: Iterable[Weight]) -> set[str]:
         """Take a step's weights, and return the prefixes of such models. A model's largest weight speaks for it."""
