@@ -93,15 +93,15 @@ class Discovery:
 
     def _on_call(self, module: Module, args: Any) -> None:
         if watcher := self._watch_if_new(module):
-            watcher.catch_up(module, args, _keyword_arguments())
+            watcher.passes.catch_up(module, args, _keyword_arguments())
 
     def _on_model_called(self, module: Module, args: Any, kwargs: Any) -> None:
         if watcher := self._watch_if_new(module):
-            watcher.on_model_called(module, args, kwargs)
+            watcher.passes.on_model_called(module, args, kwargs)
 
     def _on_generation(self, module: Module) -> None:
         if watcher := self._watch_if_new(module):
-            watcher.on_generation(module)
+            watcher.passes.on_generation(module)
 
     def _on_compiling(self) -> None:
         """A function that is compiled may call any model, and no hook would tell us first."""
