@@ -30,7 +30,7 @@ class Sizes(NamedTuple):
         # The squared distance of the source from the baseline times the factor.
         left = (1 - factor) * (self.source**2 - factor * self.baseline**2) + factor * self.distance**2
         # Shrinking the baseline brings it nearer to an unrelated source too, but leaves all of that source.
-        return left < min(_MOST_LEFT * self.distance, self.source / 2) ** 2
+        return left < min(_MOST_LEFT * self.distance, self.source / 3) ** 2
 
     @property
     def own_factor(self) -> float | None:

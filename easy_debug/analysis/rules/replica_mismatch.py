@@ -191,6 +191,7 @@ class ReplicaMismatch(CheckRule):
             )
         elif result.trouble:
             finding.evidence.append(DigestsDiffer(None, result.trouble))
+        finding.evidence.sort(key=lambda evidence: isinstance(evidence, RestOnlyScaled))
         if site.role in _CAUSES and finding.position == self.ranking.earliest(*self.follows_from):
             finding.cause = _CAUSES[site.role]
             finding.evidence.append(FirstApart())
