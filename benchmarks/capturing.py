@@ -77,8 +77,8 @@ def watch() -> None:
             level=level,
             phases=ACTIVATIONS,
         )
-    for level in ("fingerprint", "stats", "tensor"):
-        _watched(f"Step with all phases, the default, at `{level}`", None, SMALL, "cpu", level=level)
+    for level, target in (("fingerprint", 1.8), ("stats", None), ("tensor", 2.0)):
+        _watched(f"Step with all phases, the default, at `{level}`", target, SMALL, "cpu", level=level)
     _watched("Step that the filters skip", 1.03, SMALL, "cpu", steps=10**6)
 
 
@@ -133,7 +133,7 @@ def size() -> None:
     stored = {}
     for record, _ in ed.open_run(folder).select().stored():
         for leaf in (leaf for leaf in record.leaves if leaf.sketch):
-            stored[leaf.sketch] = stored_size(leaf) // 2 * (1 if record.role.traits.model_state else 8)
+            stored[leaf.sketch] = stored_size(leaf) // 2 * (8 if record.role.traits.of_call else 1)
     written = sum(path.stat().st_size for path in Path(folder).iterdir())
     note = f"{written / 1e6:.2f} MB against {sum(stored.values()) / 1e9:.1f} GB of distinct bfloat16 tensors, by their shapes"
     show(
@@ -142,6 +142,29 @@ def size() -> None:
         "1/1,000",
         note,
     )
+
+
+def growth() -> None:
+    from easy_debug.store.runs.read_values import stored_size
+
+    def written_beside_activations(batch: int) -> int:
+        shape = (*SMALL[:3], batch, SMALL[4])
+        model = gpt(shape)
+        optimizer, step = trainer(model, shape)
+        with recording("growth") as folder, ed.watch(model, optimizer):
+            step()
+            step()
+        leaves = [(record, leaf) for record, _ in ed.open_run(folder).select().stored() for leaf in record.leaves]
+        activations = {
+            (leaf.file, leaf.offset): stored_size(leaf) for record, leaf in leaves if record.role.traits.of_call
+        }
+        total = sum(path.stat().st_size for path in Path(folder).iterdir())
+        shutil.rmtree(folder)
+        return total - sum(activations.values())
+
+    small, large = map(written_beside_activations, (2, 16))
+    note = f"{large / 1e6:.1f} MB against {small / 1e6:.1f} MB in two steps"
+    show("All that is written but activations, at 8 times the batch", f"{large / small:.2f}×", "1×", note)
 
 
 def collectives() -> None:

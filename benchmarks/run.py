@@ -21,6 +21,7 @@ ALL = {
             capturing.ops,
             capturing.memory,
             capturing.size,
+            capturing.growth,
             capturing.collectives,
             capturing.gpu,
         ),
