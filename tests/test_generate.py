@@ -48,3 +48,16 @@ def test_passes_of_generate_are_no_micro_batches_even_in_train_mode_or_after_a_f
         optimizer.step()
     calls = [found.line for found in ed.open_run(folder).records("", phase="input")]
     assert [line.get("micro", 0) for line in calls if not line.get("eval")] == [0, 1] and len(calls) == 1 + 3 + 2
+
+
+def test_what_one_rank_generates_after_an_evaluation_is_no_batch_of_it():
+    def evaluating(rank, world):
+        model = llama().eval()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with ed.watch(model, optimizer), torch.no_grad():
+            model(PROMPTS.repeat(1, 2).chunk(world)[rank])
+            if rank == 0:
+                model.generate(PROMPTS, max_new_tokens=2)
+
+    two, one = (record(str(world), lambda rank, world=world: evaluating(rank, world), world) for world in (2, 1))
+    ed.compare_runs(two, one).assert_ok()

@@ -373,3 +373,34 @@ def test_a_weight_that_changes_before_a_validation_is_named_and_not_the_validati
         record("faulty", lambda rank: validating(1.1)), record("good", lambda rank: validating(1))
     ).first
     assert (first.phase, first.name, first.step) == ("param", "2.weight", 1)
+
+
+def test_moments_that_one_rank_loses_are_named_at_that_step():
+    def forgetful(rank, loser=1):
+        job(
+            between=lambda step, _, optimizer: (step, rank) == (1, loser) and optimizer.state.clear(),
+            layouts={".": "replicated"},
+            phases="param,grad,optimizer_state",
+        )
+
+    faulty, twin, single = (
+        record("faulty", forgetful, 2),
+        record("twin", lambda rank: forgetful(0), 2),
+        record("single", forgetful),
+    )
+    for report in (ed.check(faulty), ed.compare_runs(faulty, twin), ed.compare_runs(faulty, single)):
+        assert (report.first.phase, report.first.step, report.first.ranks) == ("optimizer_state", 1, [1]), report
+    assert ed.check(twin).ok and ed.compare_runs(twin, single).ok
+
+
+def test_ranks_that_share_out_the_parameters_among_their_optimizers_lose_no_moments():
+    def sharing(rank, is_shared):
+        model = mlp()
+        held = model[2 * rank].parameters() if is_shared else model.parameters()
+        with ed.watch(model, optimizer := torch.optim.Adam(held, lr=0), phases="optimizer_state"):
+            for _ in range(2):
+                model.zero_grad()
+                train(model, optimizer, 1)
+
+    shared, whole = (record(str(how), lambda rank, how=how: sharing(rank, how), 2) for how in (True, False))
+    assert ed.compare_runs(shared, whole).verdict == "identical"

@@ -28,14 +28,24 @@ def held_parameters(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
 
 
-def states(optimizer: Any) -> dict[int, dict[Any, Any]]:
-    """Return the state of each held tensor by its id. A wrapper may leave that to an optimizer inside."""
+def _inner_optimizers(optimizer: Any) -> list[Any]:
     attributes = [
         inner for value in vars(optimizer).values() for inner in (value if type(value) is list else [value])
     ]
-    keepers = [*(inner for inner in attributes if isinstance(inner, torch.optim.Optimizer)), optimizer]
+    return [inner for inner in attributes if isinstance(inner, torch.optim.Optimizer)]
+
+
+def left_to_other_ranks(optimizer: Any) -> set[int]:
+    """Return the ids of what a wrapper lists, and does not give to the optimizer inside it on this rank."""
+    inner = {id(held) for each in _inner_optimizers(optimizer) for held in held_parameters(each)}
+    listed = set(map(id, held_parameters(optimizer)))
+    return listed - inner if listed & inner else set()
+
+
+def states(optimizer: Any) -> dict[int, dict[Any, Any]]:
+    """Return the state of each held tensor by its id. A wrapper may leave that to an optimizer inside."""
     found: dict[int, dict[Any, Any]] = {}
-    for keeper in keepers:
+    for keeper in (*_inner_optimizers(optimizer), optimizer):
         for held, state in getattr(keeper, "state", {}).items():
             if isinstance(state, dict):
                 found[id(held)] = found.get(id(held), {}) | state

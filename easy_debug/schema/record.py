@@ -62,6 +62,8 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     micro: int = 0
     call: int = 0
     is_eval: bool = field(default=False, name="eval")
+    # Whether that evaluation is a call of `generate()`. These are counted apart from the others.
+    generating: bool = False
     # The pipeline stage of its model. A rank may run several.
     stage: int | None = None
     # The job's training does not rest on it, so a run or a rank that lacks it is not at fault.
@@ -115,6 +117,8 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     tag: int | None = None
     reduce: str | None = None
     by: str | None = None
+    # A digest of the names of all functions on the stack, by which two runs' calls are known to be the same.
+    callers: str | None = None
     strided: bool = False
 
     leaves: list[Leaf]

@@ -67,3 +67,16 @@ def test_losses_that_do_not_add_up_across_layouts_are_blamed_only_if_the_gradien
     report = ed.compare_runs(build("harmless", losses(0.37), world=2), baseline)
     assert report.verdict == "close" and "do not add up" in report.warnings[0]
     assert ed.compare_runs(build("faulty", losses(0.37, 1.2), world=2), baseline).first.phase == "loss"
+
+
+def test_an_argument_that_only_the_compiled_model_passes_inside_itself_is_not_missing():
+    def calling(hidden, **arguments):
+        def script(process):
+            process.event(ModelFacts(hidden=hidden))
+            process.record("input", "block", {"0": values(4)} | arguments)
+
+        return script
+
+    eager = build("eager", calling([]))
+    assert ed.compare_runs(build("compiled", calling([""], mask=values(4))), eager).ok
+    assert ed.compare_runs(build("masked", calling([], mask=values(4))), eager).first.leaf == "mask"

@@ -180,6 +180,8 @@ class _RunComparison:
         if _lies_among_parts(pair):
             pair.uncertain = _OFF_THE_MEAN
         is_payload = pair.role is Role.COLLECTIVE and pair.is_incidental
+        if is_payload and self.source.offset:
+            pair.left_out = pair.left_out or "a resumed job's metrics may start anew"
         if is_payload and (self.comparison.has_differed or self.outcome.inexact):
             pair.left_out = pair.left_out or "a metric may magnify the differences before it without limit"
 

@@ -185,7 +185,7 @@ class RankMatcher:
         spot = Spot(step, name, "", numbers, first.source)
         self.meant_for.add(first.meant_for)
         present = [rank for variant in variants for rank in variant.ranks]
-        if _must_attend(spot):
+        if _must_attend(spot, first):
             absent = self._ranks.difference(present) if len(present) < len(self._ranks) else ()
             meant_for = Selection.of(first.meant_for)
             matched.attendance.append(
@@ -225,9 +225,12 @@ class RankMatcher:
         ]
 
 
-def _must_attend(spot: Spot) -> bool:
-    """Ranks may evaluate, keep copies, hold moments and outlive their models at their own times."""
+def _must_attend(spot: Spot, call: _Variant) -> bool:
+    """Ranks may evaluate, keep copies and outlive their models at their own times."""
     role, _, lane = spot.name
+    if role is Role.OPTIMIZER_STATE:
+        # A rank's own parameter, such as an expert's, gets its moments only with its first gradient.
+        return any(peers and peers[0] is Relation.REPLICATED for _, peers, _ in call.leaves)
     is_own_affair = role.traits.extra or (role.traits.model_state and lane.endswith(EVAL_LANE))
     return role in REPLICATED_ROLES and not is_own_affair
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterator
 
 from easy_debug.analysis.findings.evidence import TypesDiffer, Which
@@ -23,7 +24,8 @@ from easy_debug.analysis.measuring.measure_pair import Task
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding import assembly
 from easy_debug.analysis.timeline.order import merge_orders, order_of
-from easy_debug.schema.layouts import FlatShard, MeshShard, Partial, Shard
+from easy_debug.schema.events import OptimizerFacts
+from easy_debug.schema.layouts import FlatShard, MeshShard, Partial, Replicated, Shard
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.stored_record import StoredRecord
@@ -68,7 +70,17 @@ def _whole_record_pair(step: int, site: Site, both: BothRecords) -> Pair | None:
     return pair
 
 
-def _are_cut_apart(site: Site, source: dict[int, StoredRecord], baseline: dict[int, StoredRecord]) -> bool:
+def _holds(side: Side, rank: int, name: str) -> bool:
+    """Whether an optimizer of that rank holds the parameter."""
+    indexes = [stored.origin for stored in itertools.islice(side.by_rank.get(rank, {}).values(), 1)]
+    return any(
+        name in group for index in indexes for facts in index.events(OptimizerFacts) for group in facts.groups
+    )
+
+
+def _are_cut_apart(
+    site: Site, sides: Sides, source: dict[int, StoredRecord], baseline: dict[int, StoredRecord]
+) -> bool:
     """Whether the sides deal a tensor out to their ranks in other ways, as ZeRO does and DDP does not."""
     if not (site.role.traits.of_parameter and source and baseline):
         return False
@@ -79,8 +91,29 @@ def _are_cut_apart(site: Site, source: dict[int, StoredRecord], baseline: dict[i
         }
         for side in (source, baseline)
     ]
-    is_dealt = site.role is Role.OPTIMIZER_STATE or any(any(side.values()) for side in cuts)
-    return is_dealt and cuts[0] != cuts[1]
+    if cuts[0] == cuts[1]:
+        return False
+    lacking = [
+        (side, rank) for side, own, other in zip(sides, cuts, cuts[::-1]) for rank in other.keys() - own.keys()
+    ]
+    is_shared_out = site.role is Role.OPTIMIZER_STATE and not any(
+        _holds(side, rank, site.name) for side, rank in lacking
+    )
+    return is_shared_out or any(any(side.values()) for side in cuts)
+
+
+def _lost_moments(step: int, site: Site, sides: Sides, both: BothRecords) -> Iterator[Pair]:
+    """One replica's moments make a whole, so another that has lost its own would not show."""
+    for which, records in zip(Which, both):
+        ranks = {stored.rank for _, stored in records}
+        if ranks and both[which.other] and isinstance(records[0][1].record.layout, Replicated):
+            side = sides[which]
+            if not side.is_partial and (
+                lost := [r for r in side.by_rank.keys() - ranks if _holds(side, r, site.name)]
+            ):
+                pair = Pair.of(step, site, "", both[which.other][0][1], ranks=lost)
+                pair.lacking = which
+                yield pair
 
 
 class Aligner:
@@ -149,7 +182,7 @@ class Aligner:
                 }
                 for side in sides
             )
-            if _are_cut_apart(site, source, baseline):
+            if _are_cut_apart(site, sides, source, baseline):
                 whole = [(0, stored) for stored in source.values()], [(0, stored) for stored in baseline.values()]
                 yield from self._fitted(step, site, sides, whole) if self._wants(site, whole) else ()
                 continue
@@ -221,6 +254,7 @@ class Aligner:
             if site.role is Role.RNG and not all(stored.record.incidental for side in both for _, stored in side):
                 self.fitter.note("generator states were not compared: that takes the same layout on both sides")
             elif site.role is not Role.RNG and self._wants(site, both):
+                yield from _lost_moments(step, site, sides, both) if site.role is Role.OPTIMIZER_STATE else ()
                 yield from self._fitted(step, site, sides, both)
 
     def _fitted(self, step: int, site: Site, sides: Sides, both: BothRecords) -> Iterator[Pair]:

@@ -75,7 +75,7 @@ def _call_cost(fewer: list[StoredRecord], more: list[StoredRecord], own: int, ot
     if [leaf.signature for leaf in a.leaves] == [leaf.signature for leaf in b.leaves]:
         return 0.0
     cost = 1 + abs(_norm(a) - _norm(b)) / (max(_norm(a), _norm(b)) or 1)
-    if a.record.source != b.record.source:
+    if (a.record.source, a.record.callers) != (b.record.source, b.record.callers):
         cost += 1
     if [leaf.shape for leaf in a.leaves] != [leaf.shape for leaf in b.leaves]:
         cost += 2

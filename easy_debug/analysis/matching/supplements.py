@@ -32,7 +32,9 @@ def _says_nothing(leaf: Leaf) -> bool:
 def _is_same_call(pair: Pair) -> bool:
     """Calls of one op are numbered together, so one more call for logging shifts all later ones."""
     stored, other = pair.stored, pair.counterpart
-    return stored is not None and other is not None and stored.source_text == other.source_text
+    if stored is None or other is None:
+        return False
+    return (stored.source_text, stored.record.callers) == (other.source_text, other.record.callers)
 
 
 class Supplements:
@@ -68,7 +70,9 @@ class Supplements:
         role = pair.role
         if role.traits.extra and role.value not in lacking.facts.phases:
             return "one run did not record this phase"
-        if _is_hidden(pair.site, lacking):
+        # A model may pass its modules other arguments when it is compiled, as transformers does with its masks.
+        is_argument = role is Role.INPUT and pair.leaf and any(_is_hidden(pair.site, side) for side in self._sides)
+        if is_argument or _is_hidden(pair.site, lacking):
             return "inside torch.compile on one side"
         if role is Role.OPTIMIZER_STATE:
             leaves = [leaf for leaf in (pair.stored.leaves if pair.stored else ()) if pair.leaf in ("", leaf.path)]

@@ -40,7 +40,7 @@ class PayloadMismatch(CompareRule):
         self._first_timing: Pair | None = None
 
     def finish(self) -> None:
-        if (pair := self._first_timing) and pair.stored:
+        if (pair := self._first_timing) and pair.stored and not self.comparison.has_differed:
             self.outcome.note_inexact(pair.place, pair.step)
             self.warn(
                 f"{pair.place} at {pair.stored.record.source} differs on every rank from step {pair.step} on, "

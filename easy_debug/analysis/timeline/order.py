@@ -22,18 +22,18 @@ Name = tuple[Role, str, str]
 _MOST_CELLS = 500_000
 
 
-def _lanes(index: Index) -> tuple[str, str]:
-    """Return the lanes of a process's training and of its evaluation."""
-    return (index.worker, f"{index.worker} {EVAL_LANE}") if index.worker else ("", EVAL_LANE)
+def _lanes(index: Index) -> list[str]:
+    """Return the lanes of a process's training, its evaluation, and what it generates beside training."""
+    return [f"{index.worker or ''} {lane}".strip() for lane in ("", EVAL_LANE, f"generating {EVAL_LANE}")]
 
 
 def by_site(writers: Iterable[tuple[Index, list[Record]]], rename: Callable[[str], str] = str) -> ByRank:
     by_rank: ByRank = {}
     counts: Counter[tuple[int, Site]] = Counter()
     for index, records in writers:
-        sites = by_rank.setdefault(index.rank, {})
+        sites, lanes = by_rank.setdefault(index.rank, {}), _lanes(index)
         for record in records:
-            lane = _lanes(index)[record.is_eval]
+            lane = lanes[record.is_eval + record.generating]
             site = Site(record.role, rename(record.name), lane, record.micro)
             call = record.call
             if record.role not in PASS_ROLES:
@@ -48,7 +48,7 @@ def by_site(writers: Iterable[tuple[Index, list[Record]]], rename: Callable[[str
 
 def names_of(index: Index, records: Iterable[Record]) -> list[Name]:
     lanes = _lanes(index)
-    return [(record.role, record.name, lanes[record.is_eval]) for record in records]
+    return [(record.role, record.name, lanes[record.is_eval + record.generating]) for record in records]
 
 
 def merge_orders(sequences: Iterable[Iterable[Item]]) -> list[Item]:

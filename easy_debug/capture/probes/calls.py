@@ -32,7 +32,7 @@ def _with_descents(values: list[Value], descents: list[Descent]) -> list[Value]:
 class Calls:
     def __init__(self, records: StepRecords, state: ModelState, is_paused: Callable[[], bool]):
         self._records, self._state, self._is_paused = records, state, is_paused
-        self.micro_batch, self.is_eval = 0, False
+        self._micro_batch, self.is_eval, self._is_generating = 0, False, False
         # The modules that this pass has called.
         self._called: set[str] = set()
         self._gradient_hooks: list[Hook] = []
@@ -41,17 +41,23 @@ class Calls:
         self._gradient_hooks = []
         self.begin_pass(0, False)
 
-    def begin_pass(self, micro_batch: int, is_eval: bool) -> None:
-        self.micro_batch, self.is_eval, self._called = micro_batch, is_eval, set()
+    def begin_pass(self, micro_batch: int, is_eval: bool, is_generating: bool = False) -> None:
+        self._micro_batch, self.is_eval, self._is_generating = micro_batch, is_eval, is_generating
+        self._called = set()
+
+    def record_of_pass(self, role: Role) -> Record:
+        record = self._records.new(role)
+        record.micro, record.is_eval, record.generating = self._micro_batch, self.is_eval, self._is_generating
+        return record
 
     def close(self) -> None:
         while self._gradient_hooks:
             self._gradient_hooks.pop().remove()
 
     def new_record(self, site: ModuleSite, role: Role) -> Record:
-        record, module = self._records.new(role), site.module()
+        record, module = self.record_of_pass(role), site.module()
         record.call = site.calls[role] = site.calls.get(role, -1) + 1
-        record.micro, record.is_eval, record.owner_type = self.micro_batch, self.is_eval, site.type_name
+        record.owner_type = site.type_name
         record.eval_mode = module is not None and not module.training
         return record
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
+import zlib
 from collections import Counter
 from collections.abc import Callable
 from types import FrameType
@@ -28,6 +29,7 @@ from easy_debug.capture.recording.session import Session, wants
 from easy_debug.capture.runtime import autograd
 from easy_debug.capture.runtime.attachments import Attachments, OpObserver
 from easy_debug.capture.runtime.clock import Clock
+from easy_debug.capture.runtime.updates import callers
 from easy_debug.device import accelerator
 from easy_debug.ranks.job import job
 from easy_debug.schema.collectives import Call
@@ -201,6 +203,10 @@ def _record_values(
         strided=not all(tensor.is_sparse or tensor.is_contiguous() for tensor in (*sent, *received)),
         leaves=[],
     )
+
+    if level is None:
+        template.source, template.source_variant = session.source(environment.model_frame(sys._getframe()))
+        template.callers = f"{zlib.crc32(' '.join(frame.f_code.co_name for frame in callers()).encode()):08x}"
 
     def record(side: str, tensors: list[torch.Tensor]) -> None:
         if tensors:

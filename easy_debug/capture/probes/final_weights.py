@@ -29,10 +29,6 @@ from easy_debug.tensors.torch_tensors import is_ordinary
 WHAT = "the weights after the last update"
 
 
-def trainable(tree: ModelTree) -> list[Held]:
-    return [held for held in tree.parameters() if held.parameter is None or held.parameter.requires_grad]
-
-
 @unobserved
 def _first_elements(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     by_kind: dict[object, list[torch.Tensor]] = {}
@@ -103,11 +99,11 @@ class FinalWeights:
         if self._last is None:
             return
         (records, template), self._last = self._last, None
-        weights, me = trainable(ModelTree(model)), job.who()
+        weights, me = ModelTree(model).parameters(), job.who()
         # After training, the first rank alone may load the best weights or an average, in order to save them.
         may_export = me.rank == 0 and me.world_size != 1 and self._witnesses is not None
         is_changed = may_export and not _are_equal(self._witnesses or [], _witnesses(weights))
-        for held in weights:
+        for held in (held for held in weights if held.parameter is None or held.parameter.requires_grad):
             named = self._state.named(held.name, [Value("", held.tensor)], self._state.layout_of(held))
             records.put(template, named._replace(layout=Local()) if is_changed else named)
         lifetime.flush_recorder()

@@ -147,7 +147,7 @@ class ModelWatcher(Watcher):
         is_unseen = bool(self.clock.optimizers) and hidden_by_compile.was_traced(self.sites)
         if not (self._step.is_on(step, is_eval=False) if is_unseen else is_in_step and self._step.is_still_on()):
             return
-        if not self._step.passes[False]:
+        if not self._step.passes[False, False]:
             self._step.hook_parameters()
         self._step.local_gradients.begin_backward()
         if Role.LOSS in self._records.roles and not (backward.is_taken or self.clock.follows):
@@ -174,7 +174,7 @@ class ModelWatcher(Watcher):
         if Role.OPTIMIZER_STATE in roles:
             self._updates.moments(update, stretches)
         self._updates.tell_holdings(update, stretches)
-        self._being_updated = final_weights.trainable(tree) if Role.RESULT in roles else None
+        self._being_updated = tree.parameters() if Role.RESULT in roles else None
 
     def _on_updated(self) -> None:
         weights, self._being_updated = self._being_updated, None

@@ -134,7 +134,10 @@ class UpdateRecords:
         """Say which parameters are in which group, whenever that is new. A step in parts tells of one part each."""
         session, optimizer, all_groups = self._records.session, update.optimizer, update.groups
         names: dict[int, list[str]] = {}
+        elsewhere = holdings.left_to_other_ranks(update.stepping)
         for name, stretch in stretches.items():
+            if id(stretch.holder) in elsewhere:
+                continue
             names.setdefault(id(stretch.holder), []).append(self._state.full_name(name))
         groups = [[name for held in group["params"] for name in names.get(id(held), ())] for group in all_groups]
         flags = [

@@ -78,7 +78,7 @@ class Passes:
         if not self._generating:
             self._begin_pass(can_train=torch.is_grad_enabled() or module.training)
 
-    def _begin_pass(self, can_train: bool) -> None:
+    def _begin_pass(self, can_train: bool, generates: bool = False) -> None:
         begun = registry.current_pass()
         self.step.is_rehearsing = begun.is_rehearsal
         if begun.is_rehearsal or self.step.model() is None:
@@ -92,13 +92,13 @@ class Passes:
         has_state = self.step.records.is_at(step) and is_eval in self.step.state_recorded
         if not self.step.is_on(step, is_eval):
             return
-        self.step.calls.begin_pass(self.step.passes[is_eval], is_eval)
+        kind = is_eval, is_eval and generates
+        self.step.calls.begin_pass(self.step.passes[kind], *kind)
+        self.step.passes[kind] += 1
         if has_state:
-            template = self.step.records.new(Role.RNG)
-            template.micro, template.is_eval = self.step.passes[is_eval], is_eval
+            template = self.step.calls.record_of_pass(Role.RNG)
             template.extra = template.incidental = True
             self.step.state.record_generators(template)
-        self.step.passes[is_eval] += 1
         for site in self.sites:
             site.calls = {}
         self.step.state.before_forward()
@@ -143,7 +143,7 @@ class Passes:
     def on_generation(self, module: torch.nn.Module) -> None:
         if id(module) in self.sites.names:
             if not (self._generating or self._told or (self._depth and self._calls_under_way())):
-                self._begin_pass(can_train=False)
+                self._begin_pass(can_train=False, generates=True)
             self._generating += 1
 
     def on_generated(self, module: torch.nn.Module, tokens: Any) -> None:
@@ -152,6 +152,5 @@ class Passes:
         self._generating -= 1
         is_wanted = isinstance(tokens, torch.Tensor) and Role.TOKENS in self.step.records.roles
         if is_wanted and not self._generating and self.step.is_on(self.step.clock.now()):
-            template = self.step.records.new(Role.TOKENS)
-            template.micro, template.is_eval = self.step.calls.micro_batch, self.step.calls.is_eval
+            template = self.step.calls.record_of_pass(Role.TOKENS)
             self.step.records.put(template, Named(self.step.state.full_name("generate"), [Value("", tokens)]))

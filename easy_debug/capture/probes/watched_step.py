@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -40,8 +41,10 @@ class WatchedStep:
         self.calls = Calls(records, state, is_paused)
         self.local_gradients = LocalGradients(records, state, self.is_still_on)
         self.is_rehearsing = self.has_run = self._has_trained = False
-        # Its passes that train and that evaluate, and for which of the two the state is recorded.
-        self.passes, self.backward_passes = {False: 0, True: 0}, 0
+        # Its forward passes, by whether they evaluate and whether they generate.
+        self.passes: Counter[tuple[bool, bool]] = Counter()
+        self.backward_passes = 0
+        # For which of training and evaluation the state is recorded.
         self.state_recorded: set[bool] = set()
 
     def tree(self) -> ModelTree:
@@ -53,7 +56,7 @@ class WatchedStep:
         self.clock.optimizers.update(member for found in tree.optimizers() for member in holdings.members(found))
 
     def _begin_step(self, step: int) -> ModelTree | None:
-        self.passes, self.backward_passes, self.state_recorded = {False: 0, True: 0}, 0, set()
+        self.passes, self.backward_passes, self.state_recorded = Counter(), 0, set()
         self.has_run = True
         self.calls.begin_step()
         self.records.begin(step)

@@ -37,3 +37,14 @@ def test_fractions_that_differ_on_all_ranks_may_be_timings_and_warn():
     report = compared("timed", job(lambda rank: 10.25 + rank))
     assert report.verdict == "close" and "as a timing would" in report.warnings[0]
     assert first(compared("one", job(lambda rank: 10 + rank / 4)))[3] == [1]
+
+
+def test_calls_that_one_line_makes_for_different_callers_are_not_compared():
+    def calling(callers, count):
+        return lambda process: process.record(
+            "collective", "all_reduce", {"in.0": np.array(count)}, incidental=True, callers=callers
+        )
+
+    baseline = build("baseline", calling("log", 6))
+    assert ed.compare_runs(build("other", calling("setup", 0)), baseline).first is None
+    assert ed.compare_runs(build("same", calling("log", 0)), baseline).first.code == "payload-mismatch"
