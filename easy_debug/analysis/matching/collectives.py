@@ -49,7 +49,8 @@ def must_match(call: Call) -> dict[CallPart, Hashable]:
     return {
         CallPart.OP: "send" if call.is_point_to_point else call.op,
         CallPart.MODULE: call.module,
-        CallPart.SHAPES: call.shapes,
+        # A dim of size 1 moves no element: a number and a list of one number meet without harm.
+        CallPart.SHAPES: tuple(tuple(size for size in shape if size != 1) for shape in call.shapes),
         CallPart.DTYPES: call.dtypes,
         CallPart.ROOT: call.root,
         CallPart.REDUCTION: call.reduce,

@@ -17,7 +17,7 @@ _MOST_WARNINGS = 5
 def _comes_from_several_lines(meeting: Meeting) -> bool:
     calls = [call for call, _ in meeting.variants.values()]
     is_users_own = not any(call.by or call.is_point_to_point for call in calls)
-    return len(calls) > 1 and is_users_own and meeting.disagreement() is None
+    return len({call.stack for call in calls}) > 1 and is_users_own and meeting.disagreement() is None
 
 
 def _lines_that_differ(meeting: Meeting) -> dict[int, str]:

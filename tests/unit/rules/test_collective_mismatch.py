@@ -15,6 +15,16 @@ def test_the_rank_with_another_shape_is_named_once():
     assert is_quiet(ed.check(build("correct", job(lambda rank: 4), world=3)))
 
 
+@pytest.mark.parametrize(
+    ("shapes", "is_finding"), [([(), (1,)], False), ([(4, 1), (1, 4)], False), ([(2, 3), (3, 2)], True)]
+)
+def test_shapes_may_differ_only_in_dims_of_size_one(shapes, is_finding):
+    def script(process):
+        process.call(shapes=(shapes[process.rank],), dtypes=("float32",))
+
+    assert (ed.check(build("run", script, world=2)).first is not None) == is_finding
+
+
 def test_it_explains_the_hang_that_follows_unless_it_is_silenced():
     def script(process):
         process.call("broadcast" if process.rank else "all_reduce")
