@@ -165,6 +165,13 @@ class CallsDiffer(Evidence):
 
 
 @dataclass
+class OneSideSkipped(Evidence):
+    """Only this side's loss scaler skipped the step."""
+
+    skipping: Which
+
+
+@dataclass
 class RestOnlyScaled(Evidence):
     """The other gradients of the step are right but for one factor."""
 

@@ -12,7 +12,7 @@ from easy_debug.analysis.timeline import completeness
 from easy_debug.analysis.timeline.file_integrity import FileIntegrity
 from easy_debug.analysis.timeline.order import by_site
 from easy_debug.base.selection import selects
-from easy_debug.schema.events import ModelFacts, OptimizerFacts
+from easy_debug.schema.events import ModelFacts, OptimizerFacts, SkippedStep
 from easy_debug.store.runs.run import Run
 from easy_debug.store.runs.step_reader import StepReader
 
@@ -23,6 +23,7 @@ class ComparedRun:
         self.run, self.offset = run, offset
         self.facts = functools.reduce(ModelFacts.updated, (index.facts for index in run.indexes))
         self._optimizers = {event.type for index in run.indexes for event in index.events(OptimizerFacts)}
+        self.skipped = {event.step + offset for index in run.indexes for event in index.events(SkippedStep)}
         self._rename = options.renamed if is_renamed and options.renames else str
         # --ranks picks among many. A single process stays whole.
         self.ranks = options.ranks if run.world_size > 1 else None
@@ -47,6 +48,7 @@ class ComparedRun:
             self.run.world_size,
             self.facts,
             self._optimizers,
+            step in self.skipped,
         )
 
     def may_have_lost(self, step: int, ranks: Collection[int] | None) -> bool:

@@ -40,6 +40,8 @@ class Side:
     # Of the whole run: what its watchers found out, and the classes of its optimizers.
     facts: ModelFacts = field(default_factory=ModelFacts)
     optimizers: set[str] = field(default_factory=set)
+    # Whether a loss scaler skipped this step's update.
+    is_skipped: bool = False
     topology: Topology = field(init=False)
     # The batch size of each cell, and how the cells' rows make the whole batch.
     rows: dict[Cell, int] = field(default_factory=dict)

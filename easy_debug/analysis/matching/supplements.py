@@ -17,6 +17,17 @@ def _names_with_gradients(side: Side) -> set[str]:
     return {site.name for records in side.by_rank.values() for site in records if site.role is Role.GRAD}
 
 
+def _overflowed(side: Side) -> set[tuple[Role, str]]:
+    """Return what carries the loss scale, and is not finite on some rank."""
+    return {
+        (site.role, site.name)
+        for records in side.by_rank.values()
+        for site, stored in records.items()
+        if (site.role.traits.gradient or site.role is Role.LOSS)
+        and any(leaf.stats.nonfinite for leaf in stored.leaves)
+    }
+
+
 def _is_hidden(site: Site, side: Side) -> bool:
     is_in_block = any(is_inside(site.name, block) for block in side.facts.hidden)
     # An output that a compiled block also uses itself, as logits are for the loss, gets that gradient unseen.
@@ -43,6 +54,9 @@ class Supplements:
     def __init__(self, sides: Sides, are_alike: bool):
         self._sides, self._are_alike = sides, are_alike
         self._with_gradients = _names_with_gradients(sides[0]) | _names_with_gradients(sides[1])
+        self._are_skipped = all(side.is_skipped for side in sides)
+        # Where an overflow begins depends on a rank's share of the batch, and neither side uses these values.
+        self._discarded = _overflowed(sides[0]) | _overflowed(sides[1]) if self._are_skipped else set()
 
     def is_needless(self, site: Site) -> bool:
         """The terms of a gradient stand in for it only where no optimizer is given it."""
@@ -52,6 +66,8 @@ class Supplements:
         role, (source, baseline) = pair.role, self._sides
         if pair.lacking is not None and (reason := self._why_lacking(pair, self._sides[pair.lacking])):
             return reason
+        if (role, pair.site.name) in self._discarded:
+            return "it overflowed in a step that both loss scalers skipped"
         if role is Role.OPTIMIZER_STATE and source.optimizers != baseline.optimizers:
             return "the optimizers are of different classes"
         if (
@@ -70,6 +86,9 @@ class Supplements:
         role = pair.role
         if role.traits.extra and role.value not in lacking.facts.phases:
             return "one run did not record this phase"
+        # A framework that skips an update may never hand the optimizer its tensors.
+        if self._are_skipped and role in (Role.GRAD, Role.OPTIMIZER_STATE):
+            return "no update used it, as both loss scalers skipped the step"
         # A model may pass its modules other arguments when it is compiled, as transformers does with its masks.
         is_argument = role is Role.INPUT and pair.leaf and any(_is_hidden(pair.site, side) for side in self._sides)
         if is_argument or _is_hidden(pair.site, lacking):

@@ -6,7 +6,9 @@ from easy_debug.analysis.findings.evidence import (
     CallsDiffer,
     FirstDifference,
     MayBeBfloat16,
+    OneSideSkipped,
     Test,
+    Which,
 )
 from easy_debug.analysis.findings.finding import Cause, Finding, Kind
 from easy_debug.analysis.judging.ruling import Measurement
@@ -157,5 +159,9 @@ class ValueMismatch(CompareRule):
             finding.cause = Cause.LEARNING_RATE
         if (other_call := self._other_calls.get(pair.site)) and other_call[0] == pair.step:
             finding.evidence.append(other_call[1])
+            return
+        skipping = [which for which, run in zip(Which, self.comparison.runs or ()) if pair.step in run.skipped]
+        if pair.role.traits.gradient and len(skipping) == 1:
+            finding.evidence.append(OneSideSkipped(skipping[0]))
             return
         finding.evidence.append(FirstDifference(inputs_agreed=needed <= self.comparison.tally.roles))

@@ -67,6 +67,15 @@ def _settings_differ(evidence: facts.SettingsDiffer, subject: Subject) -> list[s
 
 
 @lines.register
+def _one_side_skipped(evidence: facts.OneSideSkipped, subject: Subject) -> list[str]:
+    noun = evidence.skipping.noun
+    return [
+        f"only the {noun}'s loss scaler skipped this step, so the weights part here",
+        f"if the scale alone overflows, start the {noun} with a lower one",
+    ]
+
+
+@lines.register
 def _calls_differ(evidence: facts.CallsDiffer, subject: Subject) -> list[str]:
     changes = ", ".join(
         f"{name} {shorten(repr(a), 40)} against {shorten(repr(b), 40)}" for name, (a, b) in evidence.values.items()
