@@ -23,3 +23,11 @@ def test_its_launcher_trains_the_same_when_recorded_and_compares_with_one_device
 def test_devices_that_read_the_same_data_are_named(jobs):
     jobs.recorded("run", [], JOB, 2, "same-data")
     assert where(ed.check("logs/run")) == ("duplicate", "", "0.0", 0, [0, 1])
+
+
+def test_fabric_trains_the_same_when_recorded_and_compares_with_one_device(jobs):
+    assert jobs.recorded("two", [], "with_fabric.py", 2) == jobs.plain([], "with_fabric.py", 2)
+    jobs.recorded("one", [], "with_fabric.py", 1)
+    assert ed.open_run("logs/two").ranks == [0, 1] and ed.check("logs/two").verdict == "identical"
+    report = ed.compare_runs("logs/two", "logs/one")
+    assert report.ok and report.compared > 50, report

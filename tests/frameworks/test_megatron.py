@@ -13,7 +13,8 @@ def test_a_pipeline_trains_the_same_when_recorded_and_each_layout_compares_with_
 
     jobs.recorded("one", torchrun(1), JOB, 1, 1)
     jobs.recorded("sharded", torchrun(4), JOB, 2, 1, "distributed-optimizer")
-    for name in ("pipeline", "sharded"):
+    jobs.recorded("overlapped", torchrun(2), JOB, 1, 1, "distributed-optimizer", "overlap")
+    for name in ("pipeline", "sharded", "overlapped"):
         report = ed.check(f"logs/{name}")
         assert report.verdict == "identical" and report.warnings == [], report
         report = ed.compare_runs(f"logs/{name}", "logs/one")

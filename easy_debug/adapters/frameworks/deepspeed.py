@@ -85,19 +85,24 @@ class DeepSpeed(Adapter):
         )
 
 
+# The last weights are read when the job ends. Torch has forgotten the ranks of a destroyed group by then.
+_ranks_of_groups: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+
+
 def _ranks(group: Any) -> list[int]:
     import torch.distributed as dist
 
-    return dist.get_process_group_ranks(dist.group.WORLD if group is None else group)
+    group = dist.group.WORLD if group is None else group
+    if group not in _ranks_of_groups:
+        _ranks_of_groups[group] = dist.get_process_group_ranks(group)
+    return _ranks_of_groups[group]
 
 
 def _own_share(parameter: Any) -> tuple[int, FlatShard]:
     """Return how many elements of a ZeRO 3 parameter this rank has, without the padding, and where they lie."""
-    import torch.distributed as dist
-
-    ranks, each = _ranks(parameter.ds_process_group), parameter.ds_tensor.ds_numel
-    offset = min(ranks.index(dist.get_rank()) * each, parameter.ds_numel)
-    layout = FlatShard(tuple(parameter.ds_shape), offset, group=pack_numbers(ranks))
+    group, each = parameter.ds_process_group, parameter.ds_tensor.ds_numel
+    offset = min(group.rank() * each, parameter.ds_numel)
+    layout = FlatShard(tuple(parameter.ds_shape), offset, group=pack_numbers(_ranks(group)))
     return min(each, parameter.ds_numel - offset), layout
 
 

@@ -53,6 +53,8 @@ class Megatron(Adapter):
 
     def __init__(self) -> None:
         self._distributed_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._own_elements: weakref.WeakKeyDictionary[Any, dict[int, tuple[slice, FlatShard]]]
+        self._own_elements = weakref.WeakKeyDictionary()
 
     @property
     def _state(self) -> Any:
@@ -152,9 +154,22 @@ class Megatron(Adapter):
                 yield parameter, parameter.main_grad, None
             elif not gradients and config.overlap_param_gather:
                 # The other ranks' updates arrive only during the forward pass.
-                lacking = None, slice(0), self._flat(parameter, parameter.numel())
-                _, own, layout = self._shard_of(parameter) or lacking
+                own, layout = self._updated_here(module, parameter)
                 yield parameter, parameter.detach().view(-1)[own], layout
+
+    def _updated_here(self, wrapper: Any, parameter: Any) -> tuple[slice, FlatShard]:
+        """The last weights are read when the job ends, and the groups may be gone by then. So answers are kept."""
+        import torch.distributed as dist
+
+        known = self._own_elements.setdefault(wrapper, {})
+        if dist.is_initialized() and self._state.model_parallel_is_initialized():
+            if shard := self._shard_of(parameter):
+                known[id(parameter)] = shard[1:]
+            else:
+                group = wrapper.param_to_bucket_group[parameter].intra_distributed_optimizer_instance_group
+                nothing = self._flat(parameter, parameter.numel(), pack_numbers(_ranks(group)))
+                known[id(parameter)] = slice(0), nothing
+        return known[id(parameter)]
 
     def fakes_gradient(self, attributes: Mapping[str, Any]) -> bool:
         # A fused kernel has added the gradient to `main_grad` itself.

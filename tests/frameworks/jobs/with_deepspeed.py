@@ -9,6 +9,9 @@ from torch import nn
 
 parser = argparse.ArgumentParser()
 parser.add_argument("stages", nargs="+")
+parser.add_argument(
+    "--half", action="store_true", help="float16 that overflows at first, and an offloaded optimizer"
+)
 parser.add_argument("--local_rank", type=int)
 arguments = parser.parse_args()
 
@@ -48,12 +51,17 @@ def with_zero(stage):
         "stage3_param_persistence_threshold": 10,
     }
     config = {"train_batch_size": 16, "gradient_accumulation_steps": 2, "gradient_clipping": 0.3}
+    if arguments.half:
+        type(deepspeed.get_accelerator()).is_fp16_supported = lambda self: True
+        type(deepspeed.get_accelerator()).supported_dtypes = lambda self: [torch.float32, torch.float16]
+        config["fp16"] = {"enabled": True, "initial_scale_power": 17, "hysteresis": 1}
+        config["zero_force_ds_cpu_optimizer"], zero["offload_optimizer"] = False, {"device": "cpu"}
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config | {"zero_optimization": zero})[0]
     groups = list(dist.distributed_c10d._world.pg_map)
     before = sum(group._get_sequence_number_for_group() for group in groups)
     for number, batch in enumerate(batches):
         tokens, labels = batch.chunk(WORLD, 1)[RANK]
-        loss = nn.functional.cross_entropy(engine(tokens), labels)
+        loss = nn.functional.cross_entropy(engine(tokens).float(), labels)
         engine.backward(loss)
         engine.step()
         tell(stage, RANK, number, loss.item())
@@ -64,3 +72,5 @@ def with_zero(stage):
 
 for stage in arguments.stages:
     with_torch() if stage == "torch" else with_zero(int(stage))
+if dist.is_initialized():
+    dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""TENSOR PIPELINE [distributed-optimizer] [untied-gradients] [no-input-sum]. Further ranks are data-parallel."""
+"""TENSOR PIPELINE [distributed-optimizer] [overlap] [untied-gradients] [no-input-sum]. Other ranks share the data."""
 
 import contextlib
 import functools
@@ -85,14 +85,14 @@ if "no-input-sum" in sys.argv:
 if "untied-gradients" in sys.argv:
     sys.modules["megatron.core.distributed.finalize_model_grads"]._allreduce_word_embedding_grads = lambda *_: None
 
-is_sharded = "distributed-optimizer" in sys.argv
+is_sharded, overlaps = "distributed-optimizer" in sys.argv, "overlap" in sys.argv
+settings = {"use_distributed_optimizer": is_sharded, "overlap_param_gather": overlaps}
 model = distributed.DistributedDataParallel(
-    config, distributed.DistributedDataParallelConfig(use_distributed_optimizer=is_sharded), gpt
+    config, distributed.DistributedDataParallelConfig(overlap_grad_reduce=overlaps, **settings), gpt
 )
+config.no_sync_func = model.no_sync if overlaps else None
 config.finalize_model_grads_func = distributed.finalize_model_grads
-adam = optimizer.get_megatron_optimizer(
-    optimizer.OptimizerConfig(lr=1e-3, clip_grad=0, use_distributed_optimizer=is_sharded), [model]
-)
+adam = optimizer.get_megatron_optimizer(optimizer.OptimizerConfig(lr=1e-3, clip_grad=0, **settings), [model])
 
 
 def forward(batches, model):
@@ -116,4 +116,5 @@ for step, batches in enumerate(torch.randint(32, (2, 2, 3, 8), generator=torch.G
     )
     adam.step()
     tell(RANK, step, *(each["loss"] for each in told))
+parallel_state.destroy_model_parallel()
 dist.destroy_process_group()
