@@ -207,6 +207,10 @@ class Adapter:
     def sinks(self, module: Module) -> Iterable[Sink]:
         return ()
 
+    def made_alias(self, node: Any) -> bool:
+        """Whether the framework's hooks put this autograd node behind a tensor, whose gradient it only hands on."""
+        return False
+
     def fakes_gradient(self, attributes: Mapping[str, Any]) -> bool:
         """Whether what backward has just handed to the parameter with these attributes is only a placeholder."""
         return False

@@ -57,6 +57,13 @@ class DeepSpeed(Adapter):
         is_stage_3 = module.zero_optimization_partition_weights()
         return _of_stage_3(module.optimizer) if is_stage_3 else _of_stages_1_and_2(module)
 
+    def made_alias(self, node: Any) -> bool:
+        # ZeRO 3 learns from these when to gather and free a module's parameters.
+        return type(node).__name__ in (
+            "PreBackwardFunctionForModuleBackward",
+            "PostBackwardFunctionModuleBackward",
+        )
+
     def optimizers(self, module: Any) -> list[Any]:
         is_training = self._is_engine(module) and module.basic_optimizer is not None
         return [module.basic_optimizer] if is_training else []

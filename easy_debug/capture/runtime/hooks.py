@@ -149,6 +149,11 @@ def on_gradient(tensor: torch.Tensor, what: str, action: Action) -> Hook:
     return _registered(tensor.register_hook, what, action)
 
 
+def before_node(node: Any, what: str, action: Action) -> Hook:
+    """`action` gets the gradients of all outputs of an autograd node."""
+    return _registered(node.register_prehook, what, action)
+
+
 def on_any_registration(what: str, action: Action) -> list[Hook]:
     """`action` gets each module that is given a parameter or a child, and the key and the value."""
     kinds = (

@@ -16,9 +16,17 @@ parser.add_argument("--local_rank", type=int)
 arguments = parser.parse_args()
 
 
+class WithLoss(nn.Sequential):
+    """It uses one of its outputs itself, as the models of transformers do."""
+
+    def forward(self, tokens, labels):
+        logits = super().forward(tokens)
+        return {"loss": nn.functional.cross_entropy(logits.float(), labels), "logits": logits}
+
+
 def build():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Embedding(11, 7), nn.Linear(7, 7), nn.Tanh(), nn.LayerNorm(7), nn.Linear(7, 11))
+    model = WithLoss(nn.Embedding(11, 7), nn.Linear(7, 7), nn.Tanh(), nn.LayerNorm(7), nn.Linear(7, 11))
     model[4].weight = model[0].weight
     matrices, vectors = ([each for each in model.parameters() if each.dim() == dims] for dims in (2, 1))
     optimizer = torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0.0}], 1e-2)
@@ -28,7 +36,7 @@ def build():
 def with_torch():
     model, optimizer, batches = build()
     for number, (tokens, labels) in enumerate(batches):
-        loss = nn.functional.cross_entropy(model(tokens), labels)
+        loss = model(tokens, labels)["loss"]
         (loss / 2).backward()
         tell(number, loss.item())
         if number % 2:
@@ -61,7 +69,7 @@ def with_zero(stage):
     before = sum(group._get_sequence_number_for_group() for group in groups)
     for number, batch in enumerate(batches):
         tokens, labels = batch.chunk(WORLD, 1)[RANK]
-        loss = nn.functional.cross_entropy(engine(tokens).float(), labels)
+        loss = engine(tokens, labels)["loss"]
         engine.backward(loss)
         engine.step()
         tell(stage, RANK, number, loss.item())
