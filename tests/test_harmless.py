@@ -325,6 +325,22 @@ def test_what_a_script_sets_before_it_imports_torch_takes_effect_and_a_strict_ex
     assert names("logs", phase="output") == [""] and ed.check("logs").ok
 
 
+def test_what_run_keeps_of_dropped_models_does_not_wait_for_the_garbage_collector():
+    job = """
+        import copy, gc, torch
+
+        gc.disable()
+        model, counts = torch.nn.Linear(2, 2), []
+        for copies in (5, 60):
+            for _ in range(copies):
+                copy.deepcopy(model)(torch.ones(1, 2))
+            gc.collect()
+            counts.append(len(gc.get_objects()))
+        print(counts[1] - counts[0])
+    """
+    assert int(python("-m", "easy_debug", "run", script(job)).stdout) <= 20
+
+
 def test_run_keeps_nothing_of_dropped_models_and_finds_a_part_that_outlives_one():
     job = """
         import copy, gc, torch

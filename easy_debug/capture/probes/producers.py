@@ -60,7 +60,8 @@ class Producers:
     """One for the process, since values pass from model to model. It keeps no tensor and no node alive."""
 
     def __init__(self) -> None:
-        self._leader: weakref.ref[Any] | None = None
+        # A watcher, and its model. The watcher outlives the model until the garbage collector runs.
+        self._leader: list[weakref.ref[Any]] = []
         self._writer = ""
         self._forget()
 
@@ -73,12 +74,12 @@ class Producers:
         self._last_gradient: tuple[int, ...] = ()
         self._calls = [_Call()]
 
-    def begin_step(self, watcher: Any, writer: str) -> None:
+    def begin_step(self, watcher: Any, model: Any, writer: str) -> None:
         """Models may count their steps apart, so only one of them says when the graphs are old."""
-        leader = self._leader and self._leader()
+        leader = [part() for part in self._leader]
         is_stale = writer != self._writer or len(self._marks) + len(self._calls[0].recent) > _MOST_MARKS
-        if leader is None or leader is watcher or is_stale:
-            self._leader, self._writer = weakref.ref(watcher), writer
+        if is_stale or any(part is None or part is watcher for part in leader):
+            self._leader, self._writer = [weakref.ref(watcher), weakref.ref(model)], writer
             self._forget()
 
     def weight(self, tensor: torch.Tensor | None) -> Descent:

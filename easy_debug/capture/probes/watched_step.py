@@ -63,7 +63,7 @@ class WatchedStep:
         self.local_gradients.begin_step()
         if self.records.session is None:
             return None
-        producers.begin_step(self, self.records.session.writer.id)
+        producers.begin_step(self, self.model(), self.records.session.writer.id)
         self.sites.update(tree := self.tree())
         return tree
 
