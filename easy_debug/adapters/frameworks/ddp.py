@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from easy_debug.adapters.interface import Adapter
+from easy_debug.adapters.process_groups import ranks_of
 from easy_debug.base.selection import pack_numbers
 from easy_debug.schema.layouts import Axis, Layout, Local, Replicated
 
@@ -31,21 +32,15 @@ class Ddp(Adapter):
         return running if running is not None and any(module is model for module in running.modules()) else None
 
     def groups(self, module: Any) -> Mapping[Axis, Sequence[int]]:
-        return {Axis.DATA: _ranks(module)} if self._is_ddp(module) else {}
+        return {Axis.DATA: ranks_of(module.process_group)} if self._is_ddp(module) else {}
 
     def layouts(self, module: Any) -> Iterator[tuple[Any, Layout]]:
         if not self._is_ddp(module):
             return
-        replicated = Replicated(group=pack_numbers(_ranks(module)))
+        replicated = Replicated(group=pack_numbers(ranks_of(module.process_group)))
         ignored = module.parameters_to_ignore
         for name, parameter in module.module.named_parameters():
             yield parameter, Local() if name in ignored else replicated
         is_broadcast = module.will_sync_module_buffers()
         for name, buffer in module.module.named_buffers():
             yield buffer, replicated if is_broadcast and name not in ignored else Local()
-
-
-def _ranks(ddp: Any) -> list[int]:
-    import torch.distributed as dist
-
-    return dist.get_process_group_ranks(ddp.process_group)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from easy_debug.adapters.interface import Adapter, Job, Stretch
+from easy_debug.adapters.process_groups import ranks_of
 from easy_debug.base.selection import pack_numbers
 from easy_debug.schema.layouts import Axis, FlatShard, Layout, Local, Replicated
 
@@ -31,15 +32,15 @@ class DeepSpeed(Adapter):
     def groups(self, module: Any) -> Mapping[Axis, Sequence[int]]:
         if not self._is_engine(module):
             return {}
-        groups = {Axis.DATA: _ranks(module.data_parallel_group)}
+        groups = {Axis.DATA: ranks_of(module.data_parallel_group)}
         if module.has_moe_layers:
-            groups[Axis.EXPERT] = _ranks(next(iter(module.expert_parallel_group.values())))
+            groups[Axis.EXPERT] = ranks_of(next(iter(module.expert_parallel_group.values())))
         return groups
 
     def layouts(self, module: Any) -> Iterator[tuple[Any, Layout]]:
         if not self._is_engine(module):
             return
-        replicated = Replicated(group=pack_numbers(_ranks(module.seq_data_parallel_group)))
+        replicated = Replicated(group=pack_numbers(ranks_of(module.seq_data_parallel_group)))
         # An expert's parameters say that they are not all-reduced.
         yield from ((each, replicated) for each in module.parameters() if getattr(each, "allreduce", True))
         # Unlike DDP, the engine never broadcasts buffers.
@@ -92,24 +93,11 @@ class DeepSpeed(Adapter):
         )
 
 
-# The last weights are read when the job ends. Torch has forgotten the ranks of a destroyed group by then.
-_ranks_of_groups: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
-
-
-def _ranks(group: Any) -> list[int]:
-    import torch.distributed as dist
-
-    group = dist.group.WORLD if group is None else group
-    if group not in _ranks_of_groups:
-        _ranks_of_groups[group] = dist.get_process_group_ranks(group)
-    return _ranks_of_groups[group]
-
-
 def _own_share(parameter: Any) -> tuple[int, FlatShard]:
     """Return how many elements of a ZeRO 3 parameter this rank has, without the padding, and where they lie."""
     group, each = parameter.ds_process_group, parameter.ds_tensor.ds_numel
     offset = min(group.rank() * each, parameter.ds_numel)
-    layout = FlatShard(tuple(parameter.ds_shape), offset, group=pack_numbers(_ranks(group)))
+    layout = FlatShard(tuple(parameter.ds_shape), offset, group=pack_numbers(ranks_of(group)))
     return min(each, parameter.ds_numel - offset), layout
 
 
@@ -135,6 +123,6 @@ def _of_stages_1_and_2(engine: Any) -> Iterator[Stretch]:
                 getattr(optimizer, "single_partition_of_fp32_groups", None) or optimizer.fp32_groups_flat_partition
             )
             number, there = fragment.param_group_index, fragment.hp_fragment_address
-            group = pack_numbers(_ranks(optimizer.real_dp_process_group[number]))
+            group = pack_numbers(ranks_of(optimizer.real_dp_process_group[number]))
             layout = FlatShard(tuple(parameter.shape), fragment.lp_fragment_address.start, group=group)
             yield Stretch(parameter, holders[number], slice(there.start, there.start + there.numel), layout)

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 from easy_debug.adapters.interface import Adapter, Held, Sink, Stretch, Substitutes
+from easy_debug.adapters.process_groups import crossed, ranks_of
 from easy_debug.device.isolation import unobserved
 from easy_debug.schema.layouts import Axis, FlatShard
 
@@ -88,15 +89,12 @@ def _stretches(flat: Any, shard: Any) -> Iterator[Held]:
 
 
 def _fsdp1_ranks(wrapper: Any) -> list[int]:
-    import torch.distributed as dist
-
-    shards = dist.get_process_group_ranks(wrapper.process_group)
+    shards = ranks_of(wrapper.process_group)
     across_nodes = getattr(wrapper, "_inter_node_pg", None)
     if across_nodes is None:
         return shards
     # Hybrid sharding: each replica of this rank has a group of shards like its own.
-    offsets = [replica - dist.get_rank() for replica in dist.get_process_group_ranks(across_nodes)]
-    return sorted(rank + offset for offset in offsets for rank in shards)
+    return sorted(crossed(ranks_of(across_nodes), shards))
 
 
 def _parameter_groups(module: Any) -> list[Any]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from easy_debug.adapters.interface import Adapter, Job, Pass, Stretch
+from easy_debug.adapters.process_groups import crossed, ranks_of
 from easy_debug.base.selection import pack_numbers
 from easy_debug.schema.layouts import Axis, FlatShard, Layout, MeshShard, Placement, Replicated
 
@@ -29,23 +30,6 @@ def _is(module: Any, where: str, name: str) -> bool:
 
 def _is_data_parallel(module: Any) -> bool:
     return _is(module, "distributed.data_parallel_base", "_BaseDataParallel")
-
-
-def _ranks(group: Any) -> list[int]:
-    import torch.distributed as dist
-
-    return dist.get_process_group_ranks(group)
-
-
-def _crossed(*groups: Sequence[int]) -> list[int]:
-    """Return the ranks of the mesh that has these groups of this rank as its axes."""
-    import torch.distributed as dist
-
-    me = dist.get_rank()
-    ranks = [me]
-    for group in groups:
-        ranks = [rank + other - me for rank in ranks for other in group]
-    return ranks
 
 
 class Megatron(Adapter):
@@ -81,7 +65,7 @@ class Megatron(Adapter):
     def groups(self, module: Any) -> Mapping[Axis, Sequence[int]]:
         if not self._is_parallel(module):
             return {}
-        groups = {axis: _ranks(getattr(self._state, getter)()) for axis, getter in _GROUPS.items()}
+        groups = {axis: ranks_of(getattr(self._state, getter)()) for axis, getter in _GROUPS.items()}
         return {axis: ranks for axis, ranks in groups.items() if len(ranks) > 1 or axis is Axis.DATA}
 
     def layouts(self, module: Any) -> Iterator[tuple[Any, Layout]]:
@@ -98,11 +82,11 @@ class Megatron(Adapter):
         import torch.distributed as dist
 
         state, me = self._state, dist.get_rank()
-        across = _ranks(state.get_tensor_model_parallel_group())
-        copies = _ranks(state.get_data_parallel_group(with_context_parallel=True))
+        across = ranks_of(state.get_tensor_model_parallel_group())
+        copies = ranks_of(state.get_data_parallel_group(with_context_parallel=True))
         if getattr(parameter, "shared_embedding", False):
-            copies = _crossed(_ranks(state.get_embedding_group()), copies)
-        ranks = pack_numbers(_crossed(copies, across))
+            copies = crossed(ranks_of(state.get_embedding_group()), copies)
+        ranks = pack_numbers(crossed(copies, across))
         if len(across) == 1 or not getattr(parameter, "tensor_model_parallel", False):
             return Replicated(group=ranks)
         cut = Placement(parameter.partition_dim, parameter.partition_stride)
@@ -114,7 +98,7 @@ class Megatron(Adapter):
         state = self._state
         if not state.model_parallel_is_initialized() or state.get_pipeline_model_parallel_world_size() == 1:
             return None
-        ranks = _ranks(state.get_pipeline_model_parallel_group())
+        ranks = ranks_of(state.get_pipeline_model_parallel_group())
         return Pass(stage=state.get_pipeline_model_parallel_rank(), pipeline_ranks=ranks)
 
     # Parameters
@@ -131,7 +115,7 @@ class Megatron(Adapter):
             if parameter in getattr(optimizer, "model_param_group_index_map", ()):
                 number, place = optimizer.model_param_group_index_map[parameter]
                 own = optimizer._get_model_param_range_map(parameter)["param"]
-                group = pack_numbers(_ranks(optimizer.data_parallel_group))
+                group = pack_numbers(ranks_of(optimizer.data_parallel_group))
                 layout = self._flat(parameter, own.start, group)
                 return optimizer.optimizer.param_groups[number]["params"][place], slice(own.start, own.end), layout
         return None
@@ -167,7 +151,7 @@ class Megatron(Adapter):
                 known[id(parameter)] = shard[1:]
             else:
                 group = wrapper.param_to_bucket_group[parameter].intra_distributed_optimizer_instance_group
-                nothing = self._flat(parameter, parameter.numel(), pack_numbers(_ranks(group)))
+                nothing = self._flat(parameter, parameter.numel(), pack_numbers(ranks_of(group)))
                 known[id(parameter)] = slice(0), nothing
         return known[id(parameter)]
 

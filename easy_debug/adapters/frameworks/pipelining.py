@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from easy_debug.adapters.interface import Adapter, Pass
+from easy_debug.adapters.process_groups import ranks_of
 
 _FORWARD = "forward_one_chunk"
 # A stage calls its model from these only to learn its shapes. Their names depend on torch's version.
@@ -31,8 +32,5 @@ class Pipelining(Adapter):
 
 
 def _forward(stage: Any, frame: FrameType) -> Pass:
-    import torch.distributed as dist
-
-    ranks = dist.get_process_group_ranks(dist.group.WORLD if stage.group is None else stage.group)
     micro_batch = frame.f_locals[frame.f_code.co_varnames[1]]
-    return Pass(stage=stage.stage_index, micro_batch=micro_batch, pipeline_ranks=ranks)
+    return Pass(stage=stage.stage_index, micro_batch=micro_batch, pipeline_ranks=ranks_of(stage.group))
