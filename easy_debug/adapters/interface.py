@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
@@ -129,6 +130,12 @@ class Job(Protocol):
 
     def loss_is_scaled(self, scale: Callable[[], float] | None = None) -> None:
         """Tell that gradients may overflow by design. `scale` is asked only if it will be recorded."""
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Test for a framework's class without importing its module."""
+    defined_in = sys.modules.get(module)
+    return defined_in is not None and isinstance(value, getattr(defined_in, name))
 
 
 class Adapter:

@@ -31,9 +31,8 @@ class Fsdp(Adapter):
         return {Axis.DATA: _mesh_ranks(groups[0].mesh_info.mesh)} if groups else {}
 
     def substitutes(self, module: Any, gradients: bool) -> Substitutes | None:
-        if _INNER not in module._modules or module._handle is None:
+        if (flat := _flat_parameter(module)) is None:
             return None
-        flat = module._handle.flat_param
         shard = module._handle.sharded_grad if gradients else getattr(flat, "_local_shard", flat.data)
         held = [] if shard is None else list(_stretches(flat, shard.detach()))
         return Substitutes(held, [flat, *(flat._params or ())])
@@ -42,9 +41,8 @@ class Fsdp(Adapter):
         # During a pass, FSDP2 puts whole parameters in the place of those that the optimizer has.
         for group in _parameter_groups(module):
             yield from (Stretch(_slot(held), held.sharded_param, is_master=False) for held in group.fsdp_params)
-        if _INNER not in module._modules or module._handle is None:
+        if (flat := _flat_parameter(module)) is None:
             return
-        flat = module._handle.flat_param
         for number, (owner, info) in enumerate(zip(flat._param_infos, flat._shard_param_infos)):
             if info.in_shard:
                 # With `use_orig_params`, the optimizer holds this rank's stretch of each parameter.
@@ -58,9 +56,8 @@ class Fsdp(Adapter):
             # The whole parameter is made by the first pass, and then kept.
             gathered = (held for held in group.fsdp_params if hasattr(held, "_unsharded_param"))
             yield from (Sink(_slot(held), held._unsharded_param) for held in gathered)
-        if _INNER not in module._modules or module._handle is None:
+        if (flat := _flat_parameter(module)) is None:
             return
-        flat = module._handle.flat_param
         stops = itertools.accumulate(flat._numels_with_padding)
         stops_of_parameters = [stop for stop, is_padding in zip(stops, flat._is_padding_mask) if not is_padding]
         for owner, shape, stop in zip(flat._param_infos, flat._shapes, stops_of_parameters):
@@ -72,6 +69,11 @@ class Fsdp(Adapter):
         if hasattr(caller, "fsdp_params"):
             return caller.modules[0]
         return getattr(caller, "_fully_sharded_module", None)
+
+
+def _flat_parameter(module: Any) -> Any:
+    """Return None unless it is a wrapper of FSDP1 that has parameters of its own."""
+    return module._handle.flat_param if _INNER in module._modules and module._handle is not None else None
 
 
 def _slot(held: Any) -> tuple[Any, str]:

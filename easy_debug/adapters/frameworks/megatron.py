@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from easy_debug.adapters.interface import Adapter, Job, Pass, Stretch
+from easy_debug.adapters.interface import Adapter, Job, Pass, Stretch, is_instance
 from easy_debug.adapters.process_groups import crossed, ranks_of
 from easy_debug.base.selection import pack_numbers
 from easy_debug.schema.layouts import Axis, FlatShard, Layout, MeshShard, Placement, Replicated
@@ -23,13 +23,8 @@ _GROUPS = {
 _EMBEDDING = "embedding.word_embeddings.weight"
 
 
-def _is(module: Any, where: str, name: str) -> bool:
-    defined_in = sys.modules.get(f"megatron.core.{where}")
-    return defined_in is not None and isinstance(module, getattr(defined_in, name))
-
-
 def _is_data_parallel(module: Any) -> bool:
-    return _is(module, "distributed.data_parallel_base", "_BaseDataParallel")
+    return is_instance(module, "megatron.core.distributed.data_parallel_base", "_BaseDataParallel")
 
 
 class Megatron(Adapter):
@@ -45,16 +40,23 @@ class Megatron(Adapter):
         return sys.modules[self.framework]
 
     def _is_parallel(self, module: Any) -> bool:
-        return _is(module, "transformer.module", "MegatronModule") and self._state.model_parallel_is_initialized()
+        return (
+            is_instance(module, "megatron.core.transformer.module", "MegatronModule")
+            and self._state.model_parallel_is_initialized()
+        )
 
     # Names
 
     def wrapped(self, module: Any) -> Any:
-        is_wrapper = _is_data_parallel(module) or _is(module, "transformer.module", "Float16Module")
+        is_wrapper = _is_data_parallel(module) or is_instance(
+            module, "megatron.core.transformer.module", "Float16Module"
+        )
         return module.module if is_wrapper else None
 
     def child_key(self, key: str, child: Any) -> str | None:
-        is_layer = key.isdigit() and _is(child, "transformer.transformer_layer", "BaseTransformerLayer")
+        is_layer = key.isdigit() and is_instance(
+            child, "megatron.core.transformer.transformer_layer", "BaseTransformerLayer"
+        )
         return str(child.layer_number - 1) if is_layer else None
 
     def tied_name(self, model: Any, parameter: Any) -> str | None:

@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
-from easy_debug.adapters.interface import Adapter, Job
+from easy_debug.adapters.interface import Adapter, Job, is_instance
 from easy_debug.schema.layouts import Layout, Local
-
-
-def _is(candidate: Any, module: str, name: str) -> bool:
-    return module in sys.modules and isinstance(candidate, getattr(sys.modules[module], name))
 
 
 class Torchtitan(Adapter):
@@ -20,12 +15,12 @@ class Torchtitan(Adapter):
 
     def layouts(self, module: Any) -> Iterator[tuple[Any, Layout]]:
         # Each rank counts its own tokens, and the counts are summed only when the experts' bias is updated.
-        if _is(module, "torchtitan.models.moe.moe", "MoE"):
+        if is_instance(module, "torchtitan.models.moe.moe", "MoE"):
             yield module.tokens_per_expert, Local()
 
     def members(self, optimizer: Any) -> list[Any]:
         # One for each pipeline part. The schedule sets their rates, and not the container's.
-        is_container = _is(optimizer, "torchtitan.components.optimizer", "OptimizersContainer")
+        is_container = is_instance(optimizer, "torchtitan.components.optimizer", "OptimizersContainer")
         return optimizer.optimizers if is_container else []
 
     def attach(self, job: Job) -> None:
