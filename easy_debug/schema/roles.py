@@ -40,6 +40,11 @@ class Role(str, Enum):
         return TRAITS[self]
 
     @property
+    def carries_loss_scale(self) -> bool:
+        """Whether a loss scaler multiplies it, so that it may overflow by design."""
+        return self.traits.gradient or self is Role.LOSS
+
+    @property
     def phase(self) -> str:
         """Users know generated tokens and final weights as one phase, though they are judged in different ways."""
         return Role.RESULT.value if self is Role.TOKENS else self.value
@@ -126,6 +131,7 @@ TRAITS = {
 # These look up every role, so one without a row fails at import.
 WATCHED_ROLES = tuple(role for role in Role if role.traits.part is not StepPart.ANY)
 PASS_ROLES = frozenset(role for role in Role if role.traits.of_call)
+PARAMETER_GRADIENTS = frozenset(role for role in Role if role.traits.gradient and role.traits.of_parameter)
 REPLICATED_ROLES = frozenset(role for role in Role if role.traits.replicated)
 
 

@@ -15,7 +15,7 @@ from easy_debug.analysis.judging.ruling import JUMP, PEAK, Measurement, Ruling
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.measuring.estimate import PRECISION
 from easy_debug.analysis.options import Options
-from easy_debug.schema.roles import PASS_ROLES, Role, StepPart
+from easy_debug.schema.roles import PARAMETER_GRADIENTS, PASS_ROLES, Role, StepPart
 from easy_debug.tensors import dtypes
 from easy_debug.tensors.difference import Basis, Difference
 from easy_debug.tensors.fingerprint import WIDTH
@@ -53,9 +53,7 @@ class _StepErrors:
 
 
 def _is_gradient(pair: Pair) -> bool:
-    return pair.role in (Role.GRAD, Role.LOCAL_GRAD) or (
-        pair.role.traits.freeform and bool(_GRADIENT.search(pair.path))
-    )
+    return pair.role in PARAMETER_GRADIENTS or (pair.role.traits.freeform and bool(_GRADIENT.search(pair.path)))
 
 
 def _has_kink(pair: Pair) -> bool:
@@ -245,7 +243,7 @@ class Judge:
         rms = self._neighbours.sibling(pair).rms if dims < 2 else 0.0
         if pair.role is Role.PARAM:
             rms = max(rms, 0.5 * self._neighbours.typical_rms(pair.role))
-        elif pair.role in (Role.GRAD, Role.LOCAL_GRAD):
+        elif pair.role in PARAMETER_GRADIENTS:
             rms = max(rms, 0.1 * self._neighbours.typical_rms(pair.role))
         # Here nothing but its name says that a leaf is a bias whose gradient is all rounding.
         elif not ("bias" in pair.path and difference.rms < 0.05 * rms and (self._has_rounded or self.unlike)):
@@ -260,7 +258,7 @@ class Judge:
             scale = max(scale, previous.difference.norm)
         if pair.role is Role.LOSS and difference.size == 1:
             scale = max(scale, self._neighbours.loss_scale)
-        if is_freeform or pair.role in (Role.GRAD, Role.LOCAL_GRAD):
+        if is_freeform or pair.role in PARAMETER_GRADIENTS:
             scale = max(scale, self._norm_by_neighbours(pair, difference, measured.dims))
         return scale
 

@@ -23,8 +23,7 @@ def _overflowed(side: Side) -> set[tuple[Role, str]]:
         (site.role, site.name)
         for records in side.by_rank.values()
         for site, stored in records.items()
-        if (site.role.traits.gradient or site.role is Role.LOSS)
-        and any(leaf.stats.nonfinite for leaf in stored.leaves)
+        if site.role.carries_loss_scale and any(leaf.stats.nonfinite for leaf in stored.leaves)
     }
 
 

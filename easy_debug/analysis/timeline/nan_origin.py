@@ -8,7 +8,7 @@ from typing import NamedTuple
 from easy_debug.analysis.findings.finding import Cause
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Site, is_inside
-from easy_debug.schema.roles import Role
+from easy_debug.schema.roles import PARAMETER_GRADIENTS, Role
 from easy_debug.store.runs.stored_record import StoredRecord
 
 Records = dict[Site, StoredRecord]
@@ -85,7 +85,7 @@ def op_origin(records: Records, is_skipped: bool) -> Birth | None:
 
 def _can_be_blamed(role: Role, is_skipped: bool) -> bool:
     """In a step that a loss scaler skips, gradients overflow by design, as may the loss or a dump."""
-    may_be_scaled = role.traits.gradient or role.traits.freeform or role is Role.LOSS
+    may_be_scaled = role.carries_loss_scale or role.traits.freeform
     return role.traits.must_be_finite and not (is_skipped and may_be_scaled)
 
 
@@ -147,7 +147,7 @@ def module_origin(records: Records, is_skipped: bool, habitual: Collection[LeafN
         if earlier is None:
             break
         at, leaf = earlier, unusual(sites[earlier])[0]
-    if sites[at].role in (Role.LOCAL_GRAD, Role.GRAD):
+    if sites[at].role in PARAMETER_GRADIENTS:
         at, leaf = _nearest_to_loss(records, sites, at) or (at, leaf)
     site, stored = sites[at], records[sites[at]]
     previous = next(
@@ -160,6 +160,4 @@ def module_origin(records: Records, is_skipped: bool, habitual: Collection[LeafN
 def _saw_sources(site: Site, records: Records) -> bool:
     if site.role is Role.OUTPUT:
         return site._replace(role=Role.INPUT) in records
-    return site.role not in (Role.GRAD, Role.LOCAL_GRAD) or any(
-        other.role is Role.GRAD_OUTPUT for other in records
-    )
+    return site.role not in PARAMETER_GRADIENTS or any(other.role is Role.GRAD_OUTPUT for other in records)

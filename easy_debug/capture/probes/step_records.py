@@ -33,8 +33,7 @@ class Named(NamedTuple):
 
 def _stops_job(role: Role) -> bool:
     """Whether `on_nonfinite="raise"` applies. Under a loss scaler, gradients overflow by design."""
-    may_be_scaled = role.traits.gradient or role is Role.LOSS
-    return role.traits.must_be_finite and not (may_be_scaled and updates.loss_is_scaled)
+    return role.traits.must_be_finite and not (role.carries_loss_scale and updates.loss_is_scaled)
 
 
 class StepRecords:
