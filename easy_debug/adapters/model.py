@@ -28,6 +28,11 @@ class Node(NamedTuple):
         return self.chain[-1]
 
 
+def outermost(modules: list[Module]) -> list[Module]:
+    inner = {id(child) for module in modules for child in module.children()}
+    return [module for module in modules if id(module) not in inner]
+
+
 class Unwrapper:
     """Sees through the wrappers of the frameworks that are imported now."""
 

@@ -45,11 +45,9 @@ def note_hidden_modules(session: Session, sites: ModuleSites) -> tuple[list[str]
     unseen = [
         name for name in traced if not any(name == block or is_inside(name, block) for block in sites.hidden)
     ]
-    if (
-        text := _out_of_reach(sites)
-        if sites.looks_inside
-        else _hides(sites.hidden or ([sites.prefix] if unseen else []))
-    ):
+    hiding = sites.hidden or ([sites.prefix] if unseen else [])
+    text = _out_of_reach(sites) if sites.looks_inside else _hides(hiding)
+    if text:
         warn_once(text, text)
         session.say_once(Note(text))
     return list(sites.hidden), unseen

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from easy_debug.adapters import holdings, registry
 from easy_debug.adapters.frameworks.compile import traced_classes
-from easy_debug.adapters.model import ModelTree
+from easy_debug.adapters.model import ModelTree, outermost
 from easy_debug.capture.probes import hidden_by_compile
 from easy_debug.capture.probes.claims import claims_on
 from easy_debug.capture.probes.filters import Filters
@@ -55,11 +55,6 @@ def _owner(module: Module) -> Module:
         if isinstance(caller, Module) and any(part is module for part in caller.modules()):
             module = caller
     return module
-
-
-def _outermost(modules: list[Module]) -> Iterator[Module]:
-    inner = {id(child) for module in modules for child in module.children()}
-    return (module for module in modules if id(module) not in inner)
 
 
 def _class_names(model: Module) -> set[str]:
@@ -179,7 +174,7 @@ class Discovery:
                 for m in _instances(Module)
                 if _has_parameters(m) and not unclaimed.isdisjoint(map(id, m.parameters()))
             ]
-            for model in _outermost(holders):
+            for model in outermost(holders):
                 self._watch(model)
                 self._compiled_classes.update(_class_names(model))
             self._bind(optimizer)
@@ -198,7 +193,7 @@ class Discovery:
         watched = {id(part) for _, model in open_watchers() for part in model.modules()}
         alive = [module for module in _instances(Module) if type(module).__name__ in unwatched]
         models = [module for module in alive if id(module) not in watched and _has_parameters(module)]
-        names = {type(model).__name__ for model in _outermost(models)}
+        names = {type(model).__name__ for model in outermost(models)}
         if not names and not watched and not self.has_found_model:
             # They may be gone by now. With nothing else watched, there is no doubt that they were the model.
             names = unwatched - {type(module).__name__ for module in alive}

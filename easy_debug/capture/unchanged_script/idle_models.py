@@ -9,7 +9,7 @@ from typing import Any
 from torch.nn import Module
 
 from easy_debug.adapters import registry
-from easy_debug.adapters.model import ModelTree
+from easy_debug.adapters.model import ModelTree, outermost
 from easy_debug.capture.probes.filters import Filters
 from easy_debug.capture.probes.model_state import ModelState
 from easy_debug.capture.probes.step_records import StepRecords
@@ -51,8 +51,7 @@ class IdleModels:
             and (parameters := list(module.parameters()))
             and not any(id(each) in taken or each.is_meta for each in parameters)
         ]
-        inner = {id(child) for module in whole for child in module.children()}
-        return [module for module in whole if id(module) not in inner]
+        return outermost(whole)
 
     def _look_again(self) -> None:
         known = {id(model()): state for model, state in self._states}
