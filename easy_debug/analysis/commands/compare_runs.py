@@ -135,7 +135,7 @@ class _RunComparison:
         # The devices whose generators the models draw from.
         self.draws = {index.facts.draws for run in (source, baseline) for index in run.indexes} - {None}
 
-    def _noise_errors(self, step: int, baseline: Side, run_tasks: Mapper) -> dict[tuple[Site, str], float]:
+    def _noise_errors(self, step: int, baseline: Side, run_tasks: Mapper) -> dict[tuple[Site, str], Difference]:
         if self.noise is None:
             return {}
         pairs = self.noise_aligner.pairs(step, self.noise.side(step), baseline)

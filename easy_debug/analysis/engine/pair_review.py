@@ -8,6 +8,7 @@ from easy_debug.analysis.engine import registry
 from easy_debug.analysis.engine.compare_rule import Case, CompareRule, Comparison
 from easy_debug.analysis.findings.position import Position
 from easy_debug.analysis.matching.pair import Pair
+from easy_debug.tensors.difference import Difference
 
 
 class PairReview:
@@ -17,8 +18,8 @@ class PairReview:
         self._rules = [rule(comparison) for rule in registry.all_rules().values() if issubclass(rule, CompareRule)]
         self._order = itertools.count()
 
-    def take(self, pair: Pair, noise: float | None = None) -> None:
-        """`noise` is the leaf's relative error in a third, correct run."""
+    def take(self, pair: Pair, noise: Difference | None = None) -> None:
+        """`noise` is the leaf's difference in a third, correct run."""
         tally = self._comparison.tally
         if pair.left_out:
             tally.leave_out(pair, pair.left_out)

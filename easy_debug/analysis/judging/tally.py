@@ -72,12 +72,12 @@ class Tally:
         for text, places in self._remarks.items():
             self.outcome.warn(f"{some(list(places), 2)}: {text}")
 
-    def _judge(self, pair: Pair, noise: float | None) -> list[Judged]:
+    def _judge(self, pair: Pair, noise: Difference | None) -> list[Judged]:
         judged = []
         for task, result in zip(pair.tasks, pair.results):
             if result.difference is not None:
                 measured = Measurement(task.fits[result.fit], result.difference, result.variants)
-                judged.append(Judged(measured, self.judge.rule(pair, measured, noise)))
+                judged.append(Judged(measured, self.judge.rule(pair, measured, noise.error if noise else None)))
                 continue
             if pair.role in FITTED_BY_TRIAL and not result.damaged:
                 self.leave_out(pair, result.trouble)
@@ -89,7 +89,7 @@ class Tally:
                 self.remark(f"not judged: {result.trouble}", pair.place, unjudged=True)
         return judged
 
-    def take(self, pair: Pair, noise: float | None = None) -> Rulings | None:
+    def take(self, pair: Pair, noise: Difference | None = None) -> Rulings | None:
         """Return None if nothing of the pair could be judged."""
         judged = self._judge(pair, noise)
         if not judged:

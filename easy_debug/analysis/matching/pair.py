@@ -13,6 +13,7 @@ from easy_debug.schema.roles import Role, place
 from easy_debug.store.runs.stored_record import StoredRecord
 from easy_debug.tensors import dtypes
 from easy_debug.tensors.dense import Dense
+from easy_debug.tensors.difference import Difference
 
 
 @dataclass
@@ -86,10 +87,10 @@ def _arithmetic(stored: StoredRecord) -> float:
     return max(dtypes.noise(stored.record.arithmetic), dtypes.noise("tf32") if is_tf32 else 0.0)
 
 
-def errors_of(pairs: list[Pair]) -> dict[tuple[Site, str], float]:
-    """Return each leaf's relative error."""
+def errors_of(pairs: list[Pair]) -> dict[tuple[Site, str], Difference]:
+    """Return each leaf's difference on the rank where it is largest."""
     errors = {}
     for pair in pairs:
-        if measured := [result.difference.error for result in pair.results if result.difference]:
-            errors[pair.site, pair.leaf] = max(measured)
+        if measured := [result.difference for result in pair.results if result.difference]:
+            errors[pair.site, pair.leaf] = max(measured, key=lambda difference: difference.error)
     return errors
