@@ -24,14 +24,16 @@ def easy_dump(
     layout: Any = None,
     group: Any = None,
     level: str | None = None,
+    role: str | None = None,
 ) -> str | None:
     """Record a value if ENABLE_EASY_DUMP is on. Return its file's path, or None if none was written.
 
     `keys` name the record. `layout` says how the ranks' values relate within `group`: "replicated",
-    "local", "distinct", Shard(dim) or Partial(). The call never waits for another rank.
+    "local", "distinct", Shard(dim) or Partial(). `role` says how it is to be judged, where the value does not tell:
+    "activation", "gradient", "weight" or "metric". The call never waits for another rank.
     """
     if "torch._dynamo" in _modules and _is_compiling():
-        _dump_in_graph(value, keys, training_step, value_formatter, ranks, layout, group, level)
+        _dump_in_graph(value, keys, training_step, value_formatter, ranks, layout, group, level, role)
         return None
     if level is not None:
         _parse_level(level)
@@ -40,12 +42,16 @@ def easy_dump(
             from easy_debug.schema.layouts import parse_layout
 
             parse_layout(layout)
+        if role is not None and role not in ("activation", "gradient", "weight", "metric"):
+            from easy_debug.schema.leaf import parse_use
+
+            parse_use(role)
         return None
     from easy_debug.capture.probes import dump
 
     frame = sys._getframe(1)
     caller = dump.Caller(frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno)
-    return dump.dump(value, keys, training_step, value_formatter, ranks, layout, group, level, caller)
+    return dump.dump(value, keys, training_step, value_formatter, ranks, layout, group, level, role, caller)
 
 
 def _is_compiling() -> bool:

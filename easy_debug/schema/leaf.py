@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from enum import Enum
 from typing import Any
 
 from msgspec import Struct, field
 
+from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.text import tensor_type
 from easy_debug.schema.layouts import Layout
 
@@ -66,6 +68,30 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 }
 
 
+class Use(str, Enum):
+    """What a dumped value is in its job. Users call it the dump's role."""
+
+    ACTIVATION = "activation"
+    GRADIENT = "gradient"
+    WEIGHT = "weight"
+    METRIC = "metric"
+
+
+def parse_use(text: object) -> Use:
+    if text not in (names := [use.value for use in Use]):
+        raise EasyDebugError(f"unknown role {text!r}; use one of {', '.join(names)}")
+    return Use(text)
+
+
+class Mask(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Of a fingerprint whose tensor is masked or not finite: a sketch of those places."""
+
+    places: str
+    # Where a finite mask dwarfs the other elements, their own sketch and norm.
+    rest: str | None = None
+    norm: float = 0.0
+
+
 class Leaf(Struct, omit_defaults=True, gc=False):
     path: str
     dtype: str
@@ -79,11 +105,18 @@ class Leaf(Struct, omit_defaults=True, gc=False):
     stats: Stats = NO_STATS
     digest: str | None = None
     sketch: str | None = None
+    mask: Mask | None = None
     samples: str | None = None
     # Its number in the process. The leaves that it was computed from, and those that it may have been.
     id: int = 0
     producers: tuple[int, ...] = ()
     maybe: tuple[int, ...] = ()
+    # Whether a ReLU, a maximum or the like lies between its producers and it.
+    kinked: bool = False
+    # Of a dump: what it is, the coarsest dtype behind it, and whether its graph was followed to the end.
+    use: Use | None = field(default=None, name="role")
+    arithmetic: str | None = None
+    traced: bool = False
     # A watcher's leaf names its file. A dump's lies in the record's.
     file: str | None = None
     offset: int | None = None

@@ -106,7 +106,7 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     # For the weight of a model that is never called, that model's prefix.
     module: str | None = None
     device: str | None = None
-    # The autograd node that ran the op.
+    # The autograd node that ran the op, or made the dump.
     backward: str | None = None
     # The types of outputs that have no values of their own.
     view: list[str] | None = None

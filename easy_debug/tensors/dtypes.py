@@ -47,12 +47,25 @@ _NOISE = {
     "float8_e5m2": 2.0**-4,
     "float8_e5m2fnuz": 2.0**-4,
 }
+_HALF_BITS = {"bfloat16": 8, "float16": 11}
 REAL_FLOATS = frozenset(name for name in _NOISE if "float" in name)
 
 
 def noise(dtype: str | None) -> float:
     """Return the rounding noise of a dtype; 0 for those that compare exactly."""
     return _NOISE.get(dtype or "", 0.0)
+
+
+def fits(values: float | np.ndarray, dtype: str | None) -> bool:
+    """Whether numbers have no more significant bits than a half dtype keeps."""
+    return dtype in _HALF_BITS and not np.any(np.ldexp(np.frexp(values)[0], _HALF_BITS[dtype]) % 1)
+
+
+def narrowest_half(values: float | np.ndarray) -> str | None:
+    """Return the half dtype that finite numbers fit. Round ones fit any dtype, and say nothing."""
+    if not np.all(np.isfinite(values)) or not np.any(np.ldexp(values, 4) % 1):
+        return None
+    return next((dtype for dtype in _HALF_BITS if fits(values, dtype)), None)
 
 
 @functools.cache

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import base64
 import functools
+import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,9 @@ ROW_SALT, COLUMN_SALT, WORD_SALT, LINE_SALT, SAMPLE_SALT = (number << 60 for num
 # Words in a line of the exact digest.
 LINE = 1024
 DIGEST_PREFIX = "w"
+SHAPE = (WIDTH + 1, WIDTH + 1)
+_FULL_TEXT = len(base64.b64encode(bytes(4 * math.prod(SHAPE) + 4)))
+Change = Callable[[np.ndarray], np.ndarray]
 
 
 def mix(positions: Any, salt: int) -> np.ndarray:
@@ -36,9 +40,9 @@ def as_array(positions: Positions) -> np.ndarray:
 
 
 def signs(positions: np.ndarray, salt: int) -> np.ndarray:
-    """Return 16 signs for each position."""
+    """Return 16 signs and a one for each position."""
     low = mix(positions, salt).astype("<u2").view(np.uint8).reshape(-1, 2)
-    return 1 - 2 * np.unpackbits(low, axis=1, bitorder="little").astype(np.int8)
+    return 1.0 - 2.0 * np.unpackbits(low, axis=1, count=WIDTH + 1, bitorder="little")
 
 
 def rows_and_columns(region: Region, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
@@ -49,25 +53,23 @@ def rows_and_columns(region: Region, shape: Sequence[int]) -> tuple[np.ndarray, 
     return rows, as_array(region[-1]) if region else np.zeros(1, np.int64)
 
 
-def sketch_part(dense: Dense, region: Region, shape: Sequence[int]) -> np.ndarray:
-    """Return one box's share of the 17 x 16 sketch. The last row does not depend on row positions."""
-    total = np.zeros((WIDTH + 1, WIDTH))
+def sketch_part(dense: Dense, region: Region, shape: Sequence[int], change: Change = np.asarray) -> np.ndarray:
+    """Return one box's share of the sketch. Its last row needs no positions of rows, and its last column none of columns."""
+    total = np.zeros(SHAPE)
     for box in blocks(dense.shape):
         rows, columns = rows_and_columns(tuple(positions[cut] for positions, cut in zip(region, box)), shape)
-        values = dense.read(box)
+        values = change(dense.read(box))
         values = values.real + values.imag * 0.625 if values.dtype.kind == "c" else values
         matrix = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0).reshape(len(rows), len(columns))
-        projected = matrix @ signs(columns, COLUMN_SALT).astype(np.float64)
-        total[:WIDTH] += signs(rows, ROW_SALT).T.astype(np.float64) @ projected
-        total[WIDTH] += projected.sum(axis=0)
+        total += signs(rows, ROW_SALT).T @ (matrix @ signs(columns, COLUMN_SALT))
     return total
 
 
-def sketch(dense: Dense, layout: Layout | None) -> np.ndarray:
+def sketch(dense: Dense, layout: Layout | None, change: Change = np.asarray) -> np.ndarray:
     shape, parts = placed_parts(layout, dense.shape)
-    total = np.zeros((WIDTH + 1, WIDTH))
+    total = np.zeros(SHAPE)
     for part in parts:
-        total += sketch_part(dense.like(part.cut_from(dense.raw)), part.region, shape)
+        total += sketch_part(dense.like(part.cut_from(dense.raw)), part.region, shape, change)
     return total
 
 
@@ -97,9 +99,17 @@ def decode_numbers(text: str | None, code: str, count: int) -> np.ndarray:
     return np.frombuffer(data[:-4], code).astype(np.float64)
 
 
+def decode_scaled(text: str | None) -> np.ndarray:
+    """The last column is NaN where it was not recorded, as in version 1."""
+    if len(text or "") >= _FULL_TEXT:
+        return decode_numbers(text, "<f4", math.prod(SHAPE)).reshape(SHAPE)
+    values = np.full(SHAPE, np.nan)
+    values[:, :WIDTH] = decode_numbers(text, "<f4", WIDTH * (WIDTH + 1)).reshape(WIDTH + 1, WIDTH)
+    return values
+
+
 def decode_sketch(leaf: Leaf) -> np.ndarray:
-    values = decode_numbers(leaf.sketch, "<f4", WIDTH * (WIDTH + 1)).reshape(WIDTH + 1, WIDTH)
-    return values * (leaf.stats.norm or 1.0)
+    return decode_scaled(leaf.sketch) * (leaf.stats.norm or 1.0)
 
 
 @functools.lru_cache(maxsize=64)

@@ -35,7 +35,7 @@ def _of_values(assembly: Assembly, variant: int, layout: Layout | None) -> _Summ
     whole = Whole(assembly, variant)
     is_shard = layout is not None and assembly.is_single
     sketch = (
-        fingerprint.sketch(whole.dense(assembly.tiles[0]), layout) if is_shard else np.zeros((WIDTH + 1, WIDTH))
+        fingerprint.sketch(whole.dense(assembly.tiles[0]), layout) if is_shard else np.zeros(fingerprint.SHAPE)
     )
     length, nonfinite, nans = 0.0, 0, 0
     for box in blocks(assembly.shape):
@@ -90,7 +90,7 @@ def _add_sketches(difference: Difference, a: _Summary, b: _Summary) -> None:
     assert a.sketch is not None and b.sketch is not None
     if a.norm is None and b.norm is None:
         difference.norm = norm(b.sketch[:WIDTH].ravel()) / WIDTH
-    gap = a.sketch - b.sketch
+    gap = (a.sketch - b.sketch)[:, :WIDTH]
     if a.has_rows and b.has_rows:
         difference.basis, distance = Basis.SKETCH, norm(gap[:WIDTH].ravel()) / WIDTH
     else:

@@ -11,10 +11,11 @@ from msgspec import structs
 
 from easy_debug.capture.probes.arguments import describe_arguments
 from easy_debug.capture.probes.filters import tensors_in
+from easy_debug.capture.probes.graph import Point, point_of
 from easy_debug.capture.probes.model_state import ModelState
 from easy_debug.capture.probes.module_sites import ModuleSite
 from easy_debug.capture.probes.output_gradients import hook_gradient
-from easy_debug.capture.probes.producers import Point, point_of, producers
+from easy_debug.capture.probes.producers import producers
 from easy_debug.capture.probes.step_records import Named, StepRecords
 from easy_debug.capture.recording.recorder import Descent, Value
 from easy_debug.capture.runtime import autograd

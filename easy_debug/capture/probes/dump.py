@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from easy_debug.capture.recording.session import wants
 from easy_debug.ranks.identity import process_group_module
 from easy_debug.ranks.job import as_step, job
 from easy_debug.schema.layouts import Layout, Local, Replicated, parse_layout, within
+from easy_debug.schema.leaf import Leaf, Use, parse_use
 from easy_debug.schema.levels import parse_level
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
@@ -45,6 +47,22 @@ def _words(keys: Any) -> list[str]:
     return list(map(str, keys)) if isinstance(keys, (list, tuple)) else [str(keys)]
 
 
+def _teller(record: Record, value: Any, use: Use | None, writer: str) -> Callable[[Leaf], None]:
+    """Return what gives each leaf its facts. What the user says goes before what a tensor tells."""
+    facts = {}
+    if "torch" in sys.modules:
+        from easy_debug.capture.probes.dumped_facts import facts_of
+
+        facts = facts_of(record, value, use, writer)
+
+    def tell(leaf: Leaf) -> None:
+        if leaf.path in facts:
+            facts[leaf.path].write_into(leaf)
+        leaf.use = use or leaf.use
+
+    return tell
+
+
 def dump(
     value: Any,
     keys: Any,
@@ -54,6 +72,7 @@ def dump(
     layout: Any,
     group: Any,
     level: str | None,
+    role: str | None,
     caller: Caller,
 ) -> str | None:
     settings, me = config.settings(), job.who()
@@ -73,13 +92,14 @@ def dump(
         level=settings.level if level is None else parse_level(level),
         leaves=[],
     )
-    session = None
+    use, session = None if role is None else parse_use(role), None
     try:
         session = lifetime.current(settings, me)
         record.source, record.source_variant = session.source_at(caller.path, caller.line)
         session.stamp(record)
         value = value if value_formatter is None else value_formatter(value)
-        return session.recorder.dump(record, value, label="_".join([caller.function.strip("<>"), *words]))
+        label = "_".join([caller.function.strip("<>"), *words])
+        return session.recorder.dump(record, value, label, _teller(record, value, use, session.writer.id))
     except Exception as error:
         record.gap, record.leaves = failed(settings, repr(name[:80]), error), []
         if session is None:

@@ -53,7 +53,7 @@ def _with_gaps(value: Any, tensors: list[Any], numbers: list[Any]) -> Any:
 
 
 def dump_in_graph(
-    value: Any, keys: Any, step: Any, formatter: Any, ranks: Any, layout: Any, group: Any, level: Any
+    value: Any, keys: Any, step: Any, formatter: Any, ranks: Any, layout: Any, group: Any, level: Any, role: Any
 ) -> None:
     tensors: list[Any] = []
     numbers: list[Any] = []
@@ -63,4 +63,6 @@ def dump_in_graph(
         if isinstance(tensor, _DTENSOR):  # The op cannot take one, nor carry its placements.
             tensor, layout = tensor.to_local(), layout or "local"
         plain.append(tensor.detach())
-    torch.ops.easy_debug.dump(plain, numbers, _register(value, keys, step, formatter, ranks, layout, group, level))
+    torch.ops.easy_debug.dump(
+        plain, numbers, _register(value, keys, step, formatter, ranks, layout, group, level, role)
+    )

@@ -8,25 +8,35 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from easy_debug.adapters.registry import local_part
+from easy_debug.capture.probes.graph import Point, point_of, walk
 from easy_debug.capture.recording.recorder import Descent
 
 _MOST_NODES, _MOST_MARKS = 5000, 200_000
-# An output of a node of the graph, or the id of a weight's leaf.
-Point = Hashable
 _ids = itertools.count(1)
+
+
+# The outputs and weights whose gradients are made from a value's, each with whether a kink lies on the way.
+Upstream = dict[Point, bool]
 
 
 class _Mark(NamedTuple):
     leaf: int
-    # The outputs and weights whose gradients are made from this value's.
-    upstream: tuple[Point, ...]
+    upstream: Upstream
+
+
+class _Consumer(NamedTuple):
+    """An output that a value went into."""
+
+    point: Point
+    producers: tuple[int, ...]
+    is_behind_kink: bool
 
 
 @dataclass
@@ -40,13 +50,6 @@ class _Call:
     has_children: bool = False
     # The marks that its inputs hide while it runs.
     hidden: list[tuple[Point, _Mark | None]] = field(default_factory=list)
-
-
-def point_of(tensor: torch.Tensor) -> Point | None:
-    node = tensor.grad_fn
-    if node is None:
-        return -id(tensor) if tensor.requires_grad else None
-    return node._sequence_nr(), tensor.output_nr
 
 
 def _memory(tensor: torch.Tensor) -> tuple[Any, int] | None:
@@ -68,8 +71,7 @@ class Producers:
     def _forget(self) -> None:
         self._marks: dict[Point, _Mark] = {}
         self._in_memory: dict[int, tuple[weakref.ref[Any], int, int]] = {}
-        # For each point, the outputs that it went into, each with what that was computed from.
-        self._consumers: dict[Point, list[tuple[Point, tuple[int, ...]]]] = {}
+        self._consumers: dict[Point, list[_Consumer]] = {}
         self._gradients: dict[Point, int] = {}
         self._last_gradient: tuple[int, ...] = ()
         self._calls = [_Call()]
@@ -91,7 +93,7 @@ class Producers:
         return Descent(leaf)
 
     def same_weight(self, tensor: torch.Tensor, leaf: int) -> None:
-        self._marks[-id(tensor)] = _Mark(leaf, (leaf,))
+        self._marks[-id(tensor)] = _Mark(leaf, {leaf: False})
 
     def _remember(self, tensor: torch.Tensor, leaf: int) -> None:
         if not tensor.requires_grad and (memory := _memory(tensor)):
@@ -102,42 +104,31 @@ class Producers:
         known = memory and self._in_memory.get(id(memory[0]))
         return known[2] if memory and known and known[0]() is memory[0] and known[1] == memory[1] else None
 
-    def _nearest_marks(self, tensor: torch.Tensor, point: Point) -> list[_Mark]:
-        if point in self._marks:
-            return [self._marks[point]]
-        marks, found = self._marks, []
-        seen: set[Point] = set()
-        waiting = [] if tensor.grad_fn is None else [tensor.grad_fn]
-        while waiting and len(seen) < _MOST_NODES:
-            for node, output in waiting.pop().next_functions:
-                if node is None:
-                    continue
-                is_leaf = hasattr(type(node), "variable")
-                here = -id(node.variable) if is_leaf else (node._sequence_nr(), output)
-                if here in seen:
-                    continue
-                seen.add(here)
-                if here in marks:
-                    found.append(marks[here])
-                elif not is_leaf:
-                    waiting.append(node)
-        return found
+    def leaf_at(self, point: Point) -> int | None:
+        return self._marks[point].leaf if point in self._marks else None
 
-    def _trace(self, tensor: torch.Tensor, point: Point | None) -> tuple[Descent, tuple[Point, ...]]:
+    def _nearest_marks(self, tensor: torch.Tensor, point: Point) -> tuple[list[_Mark], bool]:
+        """Return them, and whether a kink lies on the way."""
+        if point in self._marks:
+            return [self._marks[point]], False
+        behind = walk(tensor, self._marks, _MOST_NODES)
+        return [self._marks[earlier] for earlier in behind.points], behind.has_kink
+
+    def _trace(self, tensor: torch.Tensor, point: Point | None) -> tuple[Descent, Upstream]:
         """Return a new leaf's descent as the present call sees it, and what lies upstream of it."""
         call, leaf = self._calls[-1], next(_ids)
         if point is not None:
-            marks = self._nearest_marks(tensor, point)
-            upstream = tuple(dict.fromkeys(point for mark in marks for point in mark.upstream))
+            marks, is_kinked = self._nearest_marks(tensor, point)
+            upstream = {earlier: kink or is_kinked for mark in marks for earlier, kink in mark.upstream.items()}
             maybe = () if point in self._marks else tuple(call.loose)
-            return Descent(leaf, tuple(dict.fromkeys(mark.leaf for mark in marks)), maybe), upstream
+            return Descent(leaf, tuple(dict.fromkeys(mark.leaf for mark in marks)), maybe, is_kinked), upstream
         if (same := self._in_same_memory(tensor)) is not None:
-            return Descent(leaf, (same,)), ()
+            return Descent(leaf, (same,)), {}
         if call.owner is None:  # Outside all modules, it is data.
-            return Descent(leaf), ()
+            return Descent(leaf), {}
         # Later guesses reach these through this leaf.
         maybe, call.recent = (*call.given, *call.recent), [leaf]
-        return Descent(leaf, (), maybe), ()
+        return Descent(leaf, (), maybe), {}
 
     # Forward
 
@@ -181,8 +172,9 @@ class Producers:
         descents = []
         for tensor, point, descent, upstream in traced:
             if is_innermost:
-                descent = Descent(descent.id, tuple(dict.fromkeys((*descent.producers, *call.given, *weights))))
-                upstream = tuple(dict.fromkeys((*upstream, *weights)))
+                given = tuple(dict.fromkeys((*descent.producers, *call.given, *weights)))
+                descent = Descent(descent.id, given, (), descent.kinked)
+                upstream = dict.fromkeys(weights, descent.kinked) | upstream
             elif descent.maybe or point not in self._marks:
                 maybe = (leaf for leaf in (*descent.maybe, *weights) if leaf not in descent.producers)
                 descent = descent._replace(maybe=tuple(dict.fromkeys(maybe)))
@@ -190,19 +182,17 @@ class Producers:
             descents.append(descent)
         return descents
 
-    def _add_output(
-        self, tensor: torch.Tensor, point: Point | None, descent: Descent, upstream: tuple[Point, ...]
-    ) -> None:
+    def _add_output(self, tensor: torch.Tensor, point: Point | None, descent: Descent, upstream: Upstream) -> None:
         outer = self._calls[-1]
         outer.recent.append(descent.id)
         if point is None:
             outer.loose.append(descent.id)
             self._remember(tensor, descent.id)
             return
-        for earlier in upstream:
+        for earlier, kink in upstream.items():
             if earlier != point:
-                self._consumers.setdefault(earlier, []).append((point, descent.producers))
-        self._marks[point] = mark = _Mark(descent.id, (point,))
+                self._consumers.setdefault(earlier, []).append(_Consumer(point, descent.producers, kink))
+        self._marks[point] = mark = _Mark(descent.id, {point: False})
         # After a view is changed in place, the graph leads past it to its base.
         base = tensor._base if type(tensor) is torch.Tensor else None
         if base is not None and base.grad_fn is not None:
@@ -215,17 +205,20 @@ class Producers:
         descent, upstream = self._trace(tensor, point)
         descent = descent._replace(producers=(*descent.producers, *targets))
         self._gradients[point], self._last_gradient = descent.id, (descent.id,)
-        for earlier in upstream:
-            self._consumers.setdefault(earlier, []).append((point, descent.producers))
+        for earlier, kink in upstream.items():
+            self._consumers.setdefault(earlier, []).append(_Consumer(point, descent.producers, kink))
         return descent
 
     def gradient(self, point: Point | None) -> Descent:
         """Take the point of an output, or a weight's leaf. Its gradient comes from those of what it went into."""
-        consumers = self._consumers.get(point, ())
-        gradients = [self._gradients[later] for later, _ in consumers if later in self._gradients]
-        saved = [leaf for later, producers in consumers if later in self._gradients for leaf in producers]
+        consumers = [later for later in self._consumers.get(point, ()) if later.point in self._gradients]
+        gradients = [self._gradients[later.point] for later in consumers]
+        saved = [leaf for later in consumers for leaf in later.producers]
         descent = Descent(
-            next(_ids), tuple(dict.fromkeys((*gradients, *saved))), () if gradients else self._last_gradient
+            next(_ids),
+            tuple(dict.fromkeys((*gradients, *saved))),
+            () if gradients else self._last_gradient,
+            any(later.is_behind_kink for later in self._consumers.get(point, ())),
         )
         self._gradients[point], self._last_gradient = descent.id, (descent.id,)
         return descent

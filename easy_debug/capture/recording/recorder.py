@@ -45,6 +45,7 @@ class Descent(NamedTuple):
     id: int
     producers: tuple[int, ...] = ()
     maybe: tuple[int, ...] = ()
+    kinked: bool = False
 
 
 class Value(NamedTuple):
@@ -123,7 +124,7 @@ class Recorder:
         self._common: CommonCase | None = None
         self._pinned_bytes = 0
         self._measured, self._stored = _Recent(), _Recent()
-        # The leaves that were finite when they were last measured on an accelerator.
+        # The leaves that were finite and without a mask when they were last measured on an accelerator.
         self._finite: set[tuple[Role, str, str]] = set()
 
     def capture(self, record: Record, values: Iterable[Value], exact: bool = True) -> Draft:
@@ -139,7 +140,7 @@ class Recorder:
                 record.gap = failed(self.settings, place(record.role, record.name, value.path), error)
             if value.descent:
                 for leaf in record.leaves[before:]:
-                    leaf.id, leaf.producers, leaf.maybe = value.descent
+                    leaf.id, leaf.producers, leaf.maybe, leaf.kinked = value.descent
         return draft
 
     def _add(self, draft: Draft, value: Value, exact: bool) -> None:
@@ -234,7 +235,7 @@ class Recorder:
                 _add_samples(record, leaf, dense)
                 draft.tensors.append((leaf, dense))
             for leaf in (pending.leaf for pending in draft.pending):
-                if leaf.stats.nonfinite or leaf.stats.rough or record.role.traits.freeform:
+                if leaf.stats.nonfinite or leaf.stats.rough or leaf.mask or record.role.traits.freeform:
                     self._finite.discard((record.role, record.name, leaf.path))
                 else:
                     self._finite.add((record.role, record.name, leaf.path))
@@ -300,15 +301,20 @@ class Recorder:
             return False
         return True
 
-    def dump(self, record: Record, value: Any, label: str) -> str | None:
+    def dump(self, record: Record, value: Any, label: str, tell: Callable[[Leaf], None]) -> str | None:
         """Record any value now. At level tensor it gets a file of its own, whose path is returned."""
         self.flush()
         if record.level is not Level.TENSOR:
             leaves = flatten(normalise(value, on_tensor=lambda tensor: tensor))
-            self.put(self.capture(record, (Value(*leaf) for leaf in leaves.items())), now=True)
+            draft = self.capture(record, (Value(*leaf) for leaf in leaves.items()))
+            for leaf in record.leaves:
+                tell(leaf)
+            self.put(draft, now=True)
             return None
         encoded = dump_file_types.encode(value)
         record.leaves = encoded.leaves
+        for leaf in record.leaves:
+            tell(leaf)
         try:
             record.file, record.size = self.writer.write_value(record.step, label, encoded.suffix, encoded.parts)
             record.frame = encoded.frame

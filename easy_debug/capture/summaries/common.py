@@ -19,7 +19,7 @@ from easy_debug.capture.summaries import kernels
 from easy_debug.capture.summaries.cpu import SMALL
 from easy_debug.device.isolation import unobserved
 from easy_debug.schema.leaf import Leaf, Stats
-from easy_debug.tensors import fingerprint
+from easy_debug.tensors import fingerprint, masks
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.digest import digest_bytes
 
@@ -27,7 +27,7 @@ from easy_debug.tensors.digest import digest_bytes
 _FOR_NUMPY, _LARGEST = 16384, 1 << 22
 # A smaller sum of float32 squares has lost terms to underflow.
 _LEAST_SQUARES = 1e-25
-_GLIMPSE = 64
+_GLIMPSE, _FEW_ROWS = 64, 64
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Only as much of it is ever read as the tensor has.
 _Memory: Any = ctypes.c_float * _LARGEST
@@ -113,6 +113,8 @@ class CommonCase:
             leaf, tensor, flat, with_range=is_full, with_sketch=True, may_repeat=not (exact or is_supplement)
         ):
             return None
+        if (leaf.stats.norm or 0) >= -masks.MASKED and masks.is_mask(float(flat.min()), float(flat.max())):
+            return None
         if is_full:
             leaf.digest = fingerprint.exact_digest_of_words(flat.view(np.int32))
         elif exact:
@@ -164,7 +166,10 @@ class CommonCase:
         signs = kernels.sign_matrices(*matrix.shape)
         if signs is None:
             return None
-        text = fingerprint.encode_scaled(signs[0].mm(matrix.mm(signs[1])).numpy() / norm)
+        # A product with 17 columns takes half as long again as one with 17 rows.
+        left, right = signs
+        sketch = left.mm(matrix).mm(right) if len(matrix) > _FEW_ROWS else left.mm(matrix.mm(right))
+        text = fingerprint.encode_scaled(sketch.numpy() / norm)
         if key is not None:
             self._sketched[key] = weakref.ref(storage), (norm, glimpse), text
         return text

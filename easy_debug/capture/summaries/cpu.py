@@ -10,7 +10,7 @@ import numpy as np
 from easy_debug.device.isolation import unobserved
 from easy_debug.schema.leaf import Leaf, Stats
 from easy_debug.schema.levels import Level
-from easy_debug.tensors import fingerprint
+from easy_debug.tensors import fingerprint, masks
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.digest import digest
 from easy_debug.tensors.leaves import scalar_leaf, tensor_leaf
@@ -64,3 +64,4 @@ def _add_fingerprint(leaf: Leaf, dense: Dense, tensor: Any, exact: bool) -> None
     if sketch is None:
         sketch = fingerprint.sketch(dense, leaf.layout)
     leaf.sketch = fingerprint.encode_sketch(sketch, leaf.stats.norm)
+    leaf.mask = masks.describe(dense, leaf.layout, leaf.stats)

@@ -13,9 +13,9 @@ import torch
 from easy_debug.capture.summaries import kernels
 from easy_debug.device import accelerator
 from easy_debug.device.isolation import unobserved
-from easy_debug.schema.leaf import Leaf, Stats
+from easy_debug.schema.leaf import Leaf, Mask, Stats
 from easy_debug.schema.levels import Level
-from easy_debug.tensors import fingerprint, samples
+from easy_debug.tensors import fingerprint, masks, samples
 from easy_debug.tensors.fingerprint import WIDTH
 from easy_debug.tensors.statistics import finite
 
@@ -35,6 +35,29 @@ class Pending:
     sketch: Any = None
     digest: Any = None
     samples: Any = None
+    # Sketches of where it is not finite, of where it is low enough for a mask, and of the other elements.
+    nonfinite_places: Any = None
+    low_places: Any = None
+    rest: Any = None
+    rest_norm: Any = None
+    rest_peak: Any = None
+
+
+def _start_mask(pending: Pending, values: torch.Tensor, wide: torch.dtype) -> None:
+    """Only the results tell whether there is a mask, and asking for them now would wait for the device."""
+    layout, marks = pending.leaf.layout, torch.zeros_like(values)
+    for kind, mark in (
+        (torch.isnan, masks.NAN),
+        (torch.isposinf, masks.INFINITY),
+        (torch.isneginf, masks.MINUS_INFINITY),
+    ):
+        marks.masked_fill_(kind(values), mark)
+    pending.nonfinite_places = kernels.sketch(marks, layout)
+    rest = values.nan_to_num(0, 0, 0)
+    is_low = rest <= masks.MASKED
+    pending.low_places = kernels.sketch(marks.zero_().masked_fill_(is_low, masks.FINITE_MASK), layout)
+    pending.rest = kernels.sketch(rest.masked_fill_(is_low, 0), layout)
+    pending.rest_norm, pending.rest_peak = torch.linalg.vector_norm(rest, dtype=wide), rest.abs_().amax()
 
 
 @unobserved
@@ -51,6 +74,8 @@ def start(
         pending.samples = kernels.samples(values, leaf.layout)
     if not is_stats:
         pending.sketch = kernels.sketch(values, leaf.layout, expect_finite)
+    if not (is_stats or expect_finite) and tensor.is_floating_point():
+        _start_mask(pending, values, wide)
     if not expect_finite:
         pending.nan, pending.inf, pending.neg_inf = (
             values.isnan().sum(),
@@ -111,6 +136,18 @@ def _bring_to_host(pendings: Sequence[Pending]) -> None:
             start += tensor.numel()
 
 
+def _unpadded(sketch: np.ndarray) -> np.ndarray:
+    return sketch[:, : WIDTH + 1].astype(np.float64)
+
+
+def _mask(fetched: Pending) -> Mask | None:
+    stats, places = fetched.leaf.stats, _unpadded(fetched.nonfinite_places)
+    if masks.is_mask(stats.min or 0, fetched.rest_peak.item()):
+        places += _unpadded(fetched.low_places)
+        return masks.encode(places, _unpadded(fetched.rest), fetched.rest_norm.item())
+    return masks.encode(places) if stats.nonfinite else None
+
+
 def fetch(pendings: Sequence[Pending]) -> None:
     """Complete the leaves."""
     _bring_to_host(pendings)
@@ -122,4 +159,6 @@ def fetch(pendings: Sequence[Pending]) -> None:
         if fetched.digest is not None:
             leaf.digest = fingerprint.format_digest(int(fetched.digest[0]))
         if fetched.sketch is not None and not leaf.stats.rough and np.isfinite(fetched.sketch).all():
-            leaf.sketch = fingerprint.encode_sketch(fetched.sketch[:, :WIDTH].astype(np.float64), leaf.stats.norm)
+            leaf.sketch = fingerprint.encode_sketch(_unpadded(fetched.sketch), leaf.stats.norm)
+        if fetched.rest is not None:
+            leaf.mask = _mask(fetched)

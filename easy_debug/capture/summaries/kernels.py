@@ -88,8 +88,8 @@ def sign_matrices(rows: int, columns: int) -> tuple[torch.Tensor, torch.Tensor] 
     if max(rows, columns) > _TABLE // 8:
         return None
     left, right = (
-        _signs((range(size),), (size,), range(size), salt, (torch.device("cpu"), torch.float32, width))
-        for size, salt, width in ((rows, ROW_SALT, WIDTH + 1), (columns, COLUMN_SALT, WIDTH))
+        _signs((range(size),), (size,), range(size), salt, (torch.device("cpu"), torch.float32, WIDTH + 1))
+        for size, salt in ((rows, ROW_SALT), (columns, COLUMN_SALT))
     )
     return left.T.contiguous(), right
 
@@ -109,7 +109,7 @@ def _sketch_part(part: torch.Tensor, region: Region, shape: Sequence[int], finit
     matrix = part.reshape(-1, part.shape[-1] if part.dim() else 1)
     stays_half = part.dtype in HALF and accelerator.multiplies_halves_into_float32(part)
     is_copied = not finite or not (stays_half or part.dtype == torch.float32)
-    width = WIDTH if part.is_cpu else _PADDED
+    width = WIDTH + 1 if part.is_cpu else _PADDED
     total = None
     for columns in _stretches(matrix.shape[1], _TABLE):
         most_rows = min(_TABLE, _PIECE // len(columns)) if is_copied else _TABLE
@@ -130,7 +130,7 @@ def _sketch_part(part: torch.Tensor, region: Region, shape: Sequence[int], finit
 
 
 def sketch(tensor: torch.Tensor, layout: Layout | None, finite: bool = True) -> torch.Tensor:
-    """Return the sketch. Off the CPU it has more columns, and [16, 16] is the sum of all elements."""
+    """Return the sketch. Off the CPU it has more columns, which are zero."""
     shape, parts = placed_parts(layout, tensor.shape)
     sketches = [_sketch_part(part.cut_from(tensor), part.region, shape, finite) for part in parts]
     return sketches[0] if len(sketches) == 1 else torch.stack(sketches).sum(0)
