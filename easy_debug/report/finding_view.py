@@ -12,7 +12,7 @@ from easy_debug.analysis.engine.registry import rule_named
 from easy_debug.analysis.findings.finding import Finding
 from easy_debug.analysis.findings.position import Tier
 from easy_debug.base.selection import name_ranks
-from easy_debug.report.wording import collectives, differences, dispatch, nonfinite, ranks, runs  # noqa: F401
+from easy_debug.report.wording import budgets, collectives, differences, dispatch, nonfinite, ranks, runs  # noqa: F401
 
 _JSON_FIELDS = (
     "code",

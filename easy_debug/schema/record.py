@@ -12,6 +12,8 @@ from easy_debug.schema.levels import Level
 from easy_debug.schema.roles import Role, place
 
 EVAL_LANE = "eval"
+# The leaves of an optimizer's state that are no moments.
+MASTER, STEP_COUNTER = "master", "step"
 # What `Record.root` says of the model's own input.
 WITH_GRADIENTS, WITHOUT_GRADIENTS = "train", "eval"
 

@@ -12,9 +12,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from easy_debug.tensors.dense import Box, blocks, norm
+from easy_debug.tensors.masks import MASKED, is_mask
 
-# Attention masks that avoid -inf use -1e4 or less.
-_MASKED = -9e3
+# Between these norms, products neither overflow nor vanish in float32.
+_SAFE_NORMS = (1e-12, 1e15)
 Bounds = tuple[float, float]
 Advance = Callable[[int], Any]
 
@@ -24,7 +25,7 @@ class Basis(Enum):
 
     VALUES = "values"
     SKETCH = "sketch"
-    # The norm and the column sums of a sketch.
+    # The norm, and the sums along the rows, the columns or both.
     SUMS = "sums"
     NORM = "norm"
     STATS = "stats"
@@ -44,6 +45,10 @@ class Difference:
     # L2 norms, over the places where both sides are finite.
     distance: float = 0.0
     norm: float = 0.0
+    # The length of the difference's projection on the baseline, with its sign.
+    along: float = 0.0
+    # How many numbers that was estimated from. 0 if it is exact.
+    slope_samples: int = 0
     # The largest difference, where it is, both values there, and the baseline's largest magnitude.
     largest: float = 0.0
     worst: tuple[int, ...] = ()
@@ -54,6 +59,8 @@ class Difference:
     nans: int = 0
     # Elements beyond the user's rtol and atol.
     outside: int = 0
+    # The most by which an element is off beyond a given share of its own size.
+    excess: float = 0.0
     # Integers, booleans and text, which know no rounding.
     discrete: bool = False
     basis: Basis = Basis.VALUES
@@ -68,6 +75,16 @@ class Difference:
         if self.nonfinite or (self.distance and not self.norm):
             return math.inf
         return self.distance / self.norm if self.distance else 0.0
+
+    @property
+    def slope(self) -> float:
+        """The source is nearest to the baseline times one plus this."""
+        return self.along / self.norm if self.norm else 0.0
+
+    @property
+    def scatter(self) -> float:
+        """The part of the relative error that no factor explains."""
+        return math.sqrt(max((self.error - self.slope) * (self.error + self.slope), 0.0))
 
     @property
     def reported_error(self) -> float | None:
@@ -135,14 +152,29 @@ def _without_nonfinite(
     return np.where(finite, a, 0).astype(wide), np.where(finite, b, 0).astype(wide)
 
 
-def _add_floats(difference: Difference, box: Box, a: np.ndarray, b: np.ndarray, bounds: Bounds | None) -> None:
+def _projection(gap: np.ndarray, distance: float, b: np.ndarray, length: float) -> float:
+    low, high = _SAFE_NORMS
+    if low < distance < high and low < length < high:
+        return float(np.vdot(b, gap).real) / length
+    if not (0 < distance < math.inf and 0 < length < math.inf):
+        return 0.0
+    return float(np.vdot(b / np.float64(length), gap / np.float64(distance)).real) * distance
+
+
+def _add_floats(
+    difference: Difference, box: Box, a: np.ndarray, b: np.ndarray, bounds: Bounds | None, share: float = 0.0
+) -> None:
     gap = a - b
     distance = norm(gap)
     if not math.isfinite(distance):
         a, b = _without_nonfinite(difference, box, a, b)
         gap = a - b
         distance = norm(gap)
-    difference.norm = math.hypot(difference.norm, norm(b))
+    before, length = difference.norm, norm(b)
+    difference.norm = math.hypot(before, length)
+    if 0 < difference.norm < math.inf:
+        along = _projection(gap, distance, b, length)
+        difference.along = difference.along * (before / difference.norm) + along * (length / difference.norm)
     difference.peak = max(difference.peak, _largest(b)[0])
     if unequal := int(np.count_nonzero(a != b)):
         difference.unequal += unequal
@@ -151,11 +183,13 @@ def _add_floats(difference: Difference, box: Box, a: np.ndarray, b: np.ndarray, 
         difference.note_worst(size, box, at, a, b)
         if bounds:
             difference.outside += int(np.count_nonzero(np.abs(gap) > bounds[1] + bounds[0] * np.abs(b)))
+        elif share:
+            difference.excess = max(difference.excess, float((np.abs(gap) - share * np.abs(b)).max()))
 
 
 def _joined(rest: Difference, masked: Difference) -> Difference:
     """A finite mask dwarfs the values between it, so each is judged by its own size and the worse one counts."""
-    if rest.peak < 0.05 * masked.peak and rest.norm:
+    if is_mask(-masked.peak, rest.peak) and rest.norm:
         difference = copy.copy(max(rest, masked, key=lambda part: part.error))
     else:
         difference = copy.copy(max(rest, masked, key=lambda part: (part.largest, part.unequal)))
@@ -164,6 +198,7 @@ def _joined(rest: Difference, masked: Difference) -> Difference:
             math.hypot(rest.norm, masked.norm),
         )
         difference.peak = max(rest.peak, masked.peak)
+        difference.along = sum(part.along * (part.norm / (difference.norm or 1)) for part in (rest, masked))
     difference.size, difference.nans = rest.size, rest.nans
     for count in ("unequal", "nonfinite", "outside"):
         setattr(difference, count, getattr(rest, count) + getattr(masked, count))
@@ -176,18 +211,22 @@ def measure(
     bounds: Bounds | None = None,
     give_up: float = math.inf,
     advance: Advance | None = None,
+    share: float = 0.0,
 ) -> Difference:
-    """Compare two tensors of one shape. `bounds` are rtol and atol. Stops once the distance passes `give_up`."""
+    """Compare two tensors of one shape, and stop once the distance passes `give_up`.
+
+    `bounds` are rtol and atol. With a `share`, the difference gets its `excess`.
+    """
     difference, masked = Difference(size=math.prod(baseline.shape)), Difference()
     with np.errstate(all="ignore"):
         for box in blocks(baseline.shape):
             a, b = source.read(box).ravel(), baseline.read(box).ravel()
             if a.dtype.kind in "fc" and b.dtype.kind in "fc":
-                if a.dtype.kind == b.dtype.kind == "f" and not b[b.argmin()] > _MASKED:
-                    low = (a <= _MASKED) & (b <= _MASKED)
+                if a.dtype.kind == b.dtype.kind == "f" and not b[b.argmin()] > MASKED:
+                    low = (a <= MASKED) & (b <= MASKED)
                     _add_floats(masked, box, np.where(low, a, 0), np.where(low, b, 0), bounds)
                     a, b = np.where(low, 0, a), np.where(low, 0, b)
-                _add_floats(difference, box, a, b, bounds)
+                _add_floats(difference, box, a, b, bounds, share)
             else:
                 _add_discrete(difference, box, a, b)
             if advance:

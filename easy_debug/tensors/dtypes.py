@@ -47,13 +47,30 @@ _NOISE = {
     "float8_e5m2": 2.0**-4,
     "float8_e5m2fnuz": 2.0**-4,
 }
-_HALF_BITS = {"bfloat16": 8, "float16": 11}
+# Significant bits, and the exponent of the smallest number.
+_GRIDS = {
+    "float64": (53, -1074),
+    "float32": (24, -149),
+    "float16": (11, -24),
+    "bfloat16": (8, -133),
+    "float8_e4m3fn": (4, -9),
+    "float8_e4m3fnuz": (4, -10),
+    "float8_e5m2": (3, -16),
+    "float8_e5m2fnuz": (3, -17),
+}
+_HALF_BITS = {dtype: _GRIDS[dtype][0] for dtype in ("bfloat16", "float16")}
 REAL_FLOATS = frozenset(name for name in _NOISE if "float" in name)
 
 
 def noise(dtype: str | None) -> float:
     """Return the rounding noise of a dtype; 0 for those that compare exactly."""
     return _NOISE.get(dtype or "", 0.0)
+
+
+def rounding(dtype: str) -> tuple[float, float]:
+    """Return the largest relative error of one rounding, and the spacing of the numbers nearest to zero."""
+    bits, exponent = _GRIDS.get(dtype, _GRIDS["float64"])
+    return 2.0**-bits, 2.0**exponent
 
 
 def fits(values: float | np.ndarray, dtype: str | None) -> bool:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from easy_debug.schema.layouts import Layout
 from easy_debug.schema.leaf import Mask, Stats
-from easy_debug.tensors import fingerprint
+from easy_debug.tensors import dtypes, fingerprint
 from easy_debug.tensors.dense import Dense, blocks, norm
+
+if TYPE_CHECKING:
+    from easy_debug.tensors.difference import Values
 
 # Attention masks that avoid -inf use -1e4 or less.
 MASKED = -9e3
@@ -23,12 +26,6 @@ NAN, INFINITY, MINUS_INFINITY, FINITE_MASK = 1, 2, 3, 4
 
 def is_mask(lowest: float, largest_of_rest: float) -> bool:
     return lowest <= MASKED and largest_of_rest < -_GAP * lowest
-
-
-def may_have_mask(stats: Stats) -> bool:
-    return bool(stats.nonfinite) or (
-        stats.min is not None and stats.max is not None and is_mask(stats.min, stats.max)
-    )
 
 
 def marks(values: np.ndarray, is_masked: bool) -> np.ndarray:
@@ -46,18 +43,22 @@ def encode(places: np.ndarray, of_rest: np.ndarray | None = None, norm_of_rest: 
     return Mask(fingerprint.encode_scaled(places), fingerprint.encode_sketch(of_rest, norm_of_rest), norm_of_rest)
 
 
+def norm_of_rest(values: Values, lowest: float) -> float | None:
+    """Return the norm of the elements between those of a finite mask, or None if there is no such mask."""
+    if lowest > MASKED:
+        return None
+    length = 0.0
+    for block in (rest(values.read(box)).ravel() for box in blocks(values.shape)):
+        if not is_mask(lowest, float(np.abs(block).max())):
+            return None
+        length = math.hypot(length, norm(block))
+    return length
+
+
 def describe(dense: Dense, layout: Layout | None, stats: Stats) -> Mask | None:
     """Return None for a tensor that is all finite and has no mask."""
-    if not may_have_mask(stats) or dense.raw.dtype.kind in "bi":
+    length = norm_of_rest(dense, stats.min or 0) if dtypes.noise(dense.dtype) else None
+    if length is None and not stats.nonfinite:
         return None
-    largest = length = 0.0
-    for values in (rest(dense.read(box)).ravel() for box in blocks(dense.shape)):
-        largest, length = max(largest, float(np.abs(values).max())), math.hypot(length, norm(values))
-    is_masked = is_mask(stats.min or 0, largest)
-    if not (is_masked or stats.nonfinite):
-        return None
-
-    def sketch(change: Callable[[Any], np.ndarray]) -> np.ndarray:
-        return fingerprint.sketch(dense, layout, change)
-
-    return encode(sketch(lambda values: marks(values, is_masked)), sketch(rest) if is_masked else None, length)
+    places = fingerprint.sketch(dense, layout, functools.partial(marks, is_masked=length is not None))
+    return encode(places) if length is None else encode(places, fingerprint.sketch(dense, layout, rest), length)

@@ -48,6 +48,10 @@ class Test(Enum):
     NONFINITE = "nonfinite"
     ERROR = "error"
     ELEMENT = "element"
+    SLOPE = "slope"
+    # The update that a weight's own gradient and moments give, or else the length of the other side's.
+    UPDATE = "update"
+    UPDATE_LENGTH = "update length"
 
 
 @dataclass
@@ -56,6 +60,31 @@ class BeyondTolerance(Evidence):
     test: Test
     limit: float
     bounds: Bounds | None
+
+
+@dataclass
+class OffSlope(Evidence):
+    slope: float
+    limit: float
+
+
+@dataclass
+class OffUpdate(Evidence):
+    """The weight did not move as its own gradient and moments say, or else not as far as the baseline's."""
+
+    share: float
+    by_formula: bool
+
+
+@dataclass
+class Allowed(Evidence):
+    """The allowances that made up a limit, by their words. Only a detailed report shows it."""
+
+    limit: float
+    parts: Mapping[str, float]
+    # What they were multiplied by for an estimate, and for terms that cancel.
+    margin: float
+    cancellation: float
 
 
 @dataclass
@@ -111,6 +140,20 @@ class OnlySlices(Evidence):
 
 class SameElements(Evidence):
     """In another shape."""
+
+
+@dataclass
+class FitsHalf(Evidence):
+    """All of one side's values fit a narrower dtype than it has."""
+
+    dtype: str
+
+
+@dataclass
+class MayHaveRole(Evidence):
+    """A dump that told nothing of itself would have passed in this role."""
+
+    role: str
 
 
 class MayBeBfloat16(Evidence):

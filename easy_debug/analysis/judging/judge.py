@@ -1,80 +1,49 @@
-"""Tells a bug from rounding: a cause is a place where the error out is far above the error in."""
+"""Tells a fault from rounding: a cause is a place where the error out is far above the error in."""
 
 from __future__ import annotations
 
 import math
-import re
+import statistics
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from easy_debug.analysis.findings.evidence import Test
-from easy_debug.analysis.judging import allowances
-from easy_debug.analysis.judging.neighbours import Neighbours, module_of
-from easy_debug.analysis.judging.precision import FLOAT32, dtype_noise, widened_from
-from easy_debug.analysis.judging.ruling import JUMP, PEAK, Measurement, Ruling
+from easy_debug.analysis.judging import computed, holding, standalone, trained
+from easy_debug.analysis.judging.budget import Allowance, Budget
+from easy_debug.analysis.judging.facts import GRADIENTS, OF_USE, Facts, Nature, facts_of, nature_of
+from easy_debug.analysis.judging.holding import JUMP
+from easy_debug.analysis.judging.lineage import Carried, Lineage, handed_on
+from easy_debug.analysis.judging.neighbours import Neighbours
+from easy_debug.analysis.judging.ruling import Measurement, Ruling
+from easy_debug.analysis.judging.update_audit import UpdateAudit
+from easy_debug.analysis.judging.version_1 import Version1
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.measuring.estimate import PRECISION
 from easy_debug.analysis.options import Options
-from easy_debug.schema.roles import PARAMETER_GRADIENTS, PASS_ROLES, Role, StepPart
+from easy_debug.schema.leaf import Use
+from easy_debug.schema.roles import Role, StepPart
 from easy_debug.tensors import dtypes
 from easy_debug.tensors.difference import Basis, Difference
-from easy_debug.tensors.fingerprint import WIDTH
 
-# The loss and the backward pass subtract nearly equal numbers, which magnifies the forward error.
-_GRADIENT_JUMP = 8.0
-# Past this incoming error, a fault would pass as its consequence.
-_DRIFT, _DRIFT_IN_FLOORS, _LEAST_DRIFT = 0.1, 1000, 1e-6
-# What Adam may do to a bias whose gradient is all rounding: to the bias, and unseen by its norm to the outputs.
-_UNKNOWN_UPDATE, _UNSEEN_UPDATE = 0.02, 3e-4
+# Past these incoming errors a fault would pass as their consequence: outright, and in units of the coarsest noise,
+# where compared weights account for the growth and where nothing does.
+_DRIFT, _DRIFT_WITH_WEIGHTS, _DRIFT_WITHOUT, _LEAST_DRIFT = 0.1, 1000, 30, 1e-6
 # An error like that of a forgotten factor of 2 is never called close, whatever came in.
 _HALVED = 0.45
 # An optimizer's settings are Python floats, which a schedule may compute in another order.
 _SETTINGS_TOLERANCE = 1e-6
-# A sketch has 256 samples of a matrix's error, but 16 of a vector's. The other estimates are rougher still.
-_SKETCH_OF_MATRIX, _SKETCH_OF_VECTOR, _ROUGH_ESTIMATE = 1.1, 1.5, 3.0
 # Fewer elements say little about their own noise, and still fewer may be passing through zero together.
 _ENOUGH_FOR_NOISE, _ENOUGH_FOR_SCALE = 32, 8
-_GRADIENT = re.compile("grad", re.IGNORECASE)
-_WEIGHT = re.compile(r"(weight|bias)(_\w+)?$")
-_KINKED = re.compile("ReLU|MaxPool")
+# The terms of a parameter's gradient are at least this large against the median gradient, however they cancel.
+_TERMS_OF_GRADIENT = 0.1
+_COMPUTED = (Nature.ACTIVATION, Nature.METRIC, Nature.BUFFER, *GRADIENTS)
+_NOTHING = Carried()
 
 
-@dataclass
-class _StepErrors:
-    """The largest relative errors that have passed so far in one step."""
-
-    weights: float = 0.0
-    forward: float = 0.0
-    backward: float = 0.0
-    gradients: float = 0.0
-    # Of one element, against the largest of its tensor.
-    peak: float = 0.0
-    of_module: dict[str, float] = field(default_factory=dict)
-
-
-def _is_gradient(pair: Pair) -> bool:
-    return pair.role in PARAMETER_GRADIENTS or (pair.role.traits.freeform and bool(_GRADIENT.search(pair.path)))
-
-
-def _has_kink(pair: Pair) -> bool:
-    if pair.stored is None or pair.role.traits.part is not StepPart.FORWARD:
-        return False
-    is_clipped = any(leaf.stats.min == 0 and dtypes.noise(leaf.dtype) for leaf in pair.stored.leaves)
-    return is_clipped or bool(_KINKED.search(pair.stored.record.owner_type))
-
-
-def _estimate_margin(measured: Measurement) -> float:
-    difference = measured.difference
-    if difference.basis is not Basis.SKETCH:
-        return _ROUGH_ESTIMATE if difference.is_estimate else 1.0
-    columns = (measured.fit[1].shape or (1,))[-1] or 1
-    return _SKETCH_OF_MATRIX if min(difference.size // columns, columns) >= WIDTH else _SKETCH_OF_VECTOR
-
-
-def _relative(distance: float, scale: float) -> float:
-    if not distance:
-        return 0.0
-    return distance / scale if scale else math.inf
+class _Past(NamedTuple):
+    measured: Measurement
+    step: int | None
+    was_wrong: bool
 
 
 class Judge:
@@ -86,273 +55,268 @@ class Judge:
         self.drifted_at: int | None = None
         # Whether the two sides compute in different ways, so that anything may hold rounding.
         self.unlike = False
-        self._has_rounded = self._has_kinks = False
-        self._is_adaptive = True
-        # The noise of the coarsest arithmetic seen: anywhere, and in dumps that may have fed gradients.
-        self._coarsest = self._behind_gradients = 0.0
-        self._step = _StepErrors()
-        self._neighbours = Neighbours()
-        # The largest errors of all steps: in forward passes before this step, in dumps, and of each gradient.
-        self._earlier_forward = self._dumps = 0.0
+        # Of the values that outlast a step: each one's last measurement, and the largest error of its gradient.
+        self._pasts: dict[Hashable, _Past] = {}
         self._gradient_errors: dict[str, float] = {}
-        # The largest error of each parameter and of its gradient, passed or not, by role and name.
-        self._largest: dict[tuple[Role, str], float] = {}
-        self._previous: dict[Hashable, Measurement] = {}
+        # What passed in the steps before this one, and the largest relative error of a weight.
+        self._earlier, self._weight_error = Carried(), 0.0
+        self._is_adaptive, self._has_failed = True, False
+        # By the step that made the update.
+        self._audits: dict[int | None, UpdateAudit] = {}
+        self._lineage = Lineage()
+        self.start_step(())
 
     def start_step(self, pairs: Sequence[Pair]) -> None:
-        self._earlier_forward = max(self._earlier_forward, self._step.forward)
-        self._step, self._neighbours = _StepErrors(), Neighbours(pairs)
-        self._has_kinks = self._has_kinks or any(map(_has_kink, pairs))
+        self._earlier.add(self._lineage.earlier)
+        self._lineage, self._version_1 = Lineage(), Version1(pairs)
+        self._neighbours = Neighbours(pairs, self._nature)
+        self._has_weights = any(pair.role is Role.PARAM for pair in pairs)
+        self._backward_slopes: list[float] = []
+        self._incoming: tuple[Pair | None, Carried | None] = None, None
+        self._audits = dict(list(self._audits.items())[-1:])
+        if pairs and pairs[0].sides:
+            self._audits[pairs[0].step] = UpdateAudit(pairs[0].sides)
 
-    def rule(self, pair: Pair, measured: Measurement, measured_noise: float | None = None) -> Ruling:
-        """`measured_noise` is the relative error of a third, correct run."""
-        difference = measured.difference
-        if pair.role is Role.RESULT:  # These are the weights with which the next step would have begun.
-            pair = replace(pair, site=pair.site._replace(role=Role.PARAM))
-        noise = max(dtype_noise(side, difference, pair.step is not None) for side in measured.fit)
-        previous = self._observe(pair, measured, noise)
+    def _nature(self, pair: Pair) -> Nature:
+        return self._version_1.nature(pair, nature_of(pair, pair.tasks[0].fits[0]))
+
+    def incoming(self, pair: Pair) -> Carried | None:
+        if self._incoming[0] is not pair:
+            self._incoming = pair, self._lineage.incoming(pair)
+        return self._incoming[1]
+
+    def rule(self, pair: Pair, measured: Measurement, third: Difference | None = None) -> Ruling:
+        """`third` is the same value's difference in a third, correct run."""
+        facts, difference = facts_of(pair, measured.fit), measured.difference
+        ruling: Ruling | None
         if not difference.unequal:
-            return Ruling(limit=JUMP * max(noise, self._coarsest))
-        fixed = self._by_flags(pair, difference)
-        # A tolerance that was meant for a gradient is too tight for its square.
-        if pair.role is Role.OPTIMIZER_STATE and not (difference.nonfinite or self.options.exact):
-            return (
-                fixed
-                if fixed and not fixed.wrong
-                else self._rule_on_moment(pair, measured, max(noise, measured_noise or 0))
-            )
-        if fixed:
-            return fixed
-        if pair.role is Role.PARAM and pair.is_incidental and previous is None and self._has_rounded:
-            return self._rule_on_new_copy(difference, noise)
-        return self._rule_by_noise(pair, measured, noise, previous, measured_noise)
-
-    def _rule_on_new_copy(self, difference: Difference, noise: float) -> Ruling:
-        """A copy of a model holds the errors of all updates before it was made."""
-        errors = (error for (role, _), error in self._largest.items() if role is Role.PARAM)
-        limit = JUMP * max(noise, *errors, 0.0)
-        return Ruling(difference.error > limit, difference.error, limit, by_update=True)
-
-    def _rule_by_noise(
-        self,
-        pair: Pair,
-        measured: Measurement,
-        noise: float,
-        previous: Measurement | None,
-        measured_noise: float | None,
-    ) -> Ruling:
-        difference = measured.difference
-        if pair.role not in (Role.PARAM, Role.BUFFER):
-            noise = max(noise, pair.arithmetic)
-        if difference.is_estimate:
-            noise = max(noise, PRECISION)
-        ruling = self._by_context(pair, measured, noise, previous)
-        if ruling.wrong and pair.role.traits.freeform and (hidden := widened_from(measured)) > noise:
-            noise = hidden
-            ruling = self._by_context(pair, measured, noise, previous)
-        if measured_noise and difference.norm and (difference.size >= _ENOUGH_FOR_NOISE or ruling.wrong):
-            limit = max(JUMP * measured_noise, min(noise, FLOAT32))
-            ruling = Ruling(difference.error > limit, difference.error, limit)
-        if not ruling.wrong and pair.role is not Role.LOSS:
-            self._take_in(pair, difference, ruling, noise)
+            ruling = Ruling(budget=Budget({Allowance.ARITHMETIC: JUMP * facts.arithmetic}))
+        elif (ruling := self._by_flags(pair, measured, facts)) is None:
+            if difference.is_estimate and facts.storage < PRECISION:
+                facts = facts._replace(storage=PRECISION, arithmetic=max(facts.arithmetic, PRECISION))
+            ruling = self._by_budget(pair, measured, facts)
+            for other in self._version_1.readings(pair, measured, facts) if ruling.failed else ():
+                if ruling.failed and not (again := self._by_budget(pair, measured, other)).failed:
+                    ruling, facts = again, other
+            if ruling.failed and not self._has_failed:
+                self._has_failed, ruling.would_pass_as = True, self._role_that_would_pass(pair, measured, facts)
+            if third is not None and third.unequal and facts.nature is not Nature.SETTING:
+                ruling = self._by_third_run(measured, facts, ruling, third)
+            self._watch_drift(pair, facts, ruling)
+        self._learn(pair, measured, facts, ruling)
         return ruling
 
-    def _rule_on_moment(self, pair: Pair, measured: Measurement, noise: float) -> Ruling:
-        """A master may be off as far as its parameter, and a moment as far as the gradients that it sums or squares."""
-        difference, name = measured.difference, pair.site.name
-        if pair.leaf == "step":
-            return Ruling(difference.error > _SETTINGS_TOLERANCE, difference.error, _SETTINGS_TOLERANCE)
-        floor = max(noise, self._coarsest, PRECISION)
-        if pair.leaf == "master":
-            limit = JUMP * max(floor, self._largest.get((Role.PARAM, name), 0.0))
-        else:
-            fed = max(floor, self._largest.get((Role.GRAD, name), 0.0), self._step.gradients, self._step.weights)
-            limit = 2 * _GRADIENT_JUMP * fed + (JUMP * fed) ** 2
-        limit *= _estimate_margin(measured)
-        is_wrong = difference.error > limit and not self.drifted
-        return Ruling(is_wrong, difference.error, limit, drifted=self.drifted, by_update=True)
-
-    def _observe(self, pair: Pair, measured: Measurement, noise: float) -> Measurement | None:
-        """Learn what any pair tells, equal or not. Return its measurement of the step before."""
-        role = pair.role
-        if role is Role.OPTIMIZER and pair.stored:
-            self._is_adaptive = pair.stored.record.owner_type != "SGD"
-        if role in (Role.PARAM, Role.GRAD) and not pair.is_incidental:
-            known = self._largest.get((role, pair.site.name), 0.0)
-            self._largest[role, pair.site.name] = max(known, measured.difference.error)
-        if role is Role.GRAD and not measured.difference.unequal:
-            self._gradient_errors.setdefault(pair.path, 0.0)
-        # Equal activations still say what the gradients were computed in. An equal dump may be unrelated.
-        if role in PASS_ROLES:
-            self._coarsest = max(self._coarsest, noise, pair.arithmetic)
-        elif role is Role.DUMP and self.unlike:
-            self._behind_gradients = max(self._behind_gradients, noise, pair.arithmetic)
-        if role not in (Role.PARAM, Role.BUFFER, Role.DUMP):
+    def _role_that_would_pass(self, pair: Pair, measured: Measurement, facts: Facts) -> Use | None:
+        """Of a dump that failed, and told nothing of itself."""
+        if pair.role is not Role.DUMP or any(side.leaf.use or side.leaf.id for side in measured.fit):
             return None
-        # A validation's weights are the same weights.
-        site = pair.site if role is Role.DUMP else pair.site._replace(lane="")
-        key = (site, pair.leaf, tuple(measured.fit[0].ranks[:1]))
-        previous, self._previous[key] = self._previous.get(key), measured
-        return previous
+        as_each = ((use, facts._replace(nature=OF_USE[use])) for use in (Use.GRADIENT, Use.WEIGHT))
+        return next((use for use, other in as_each if not self._by_budget(pair, measured, other).failed), None)
 
-    def _by_flags(self, pair: Pair, difference: Difference) -> Ruling | None:
+    def _by_flags(self, pair: Pair, measured: Measurement, facts: Facts) -> Ruling | None:
+        difference = measured.difference
         error, is_known = difference.error, not difference.is_estimate
         if difference.nonfinite:
-            return Ruling(True, error, test=Test.NONFINITE)
+            return Ruling(Test.NONFINITE, error)
         if difference.discrete:
-            return Ruling(is_known or difference.outside > 0, error, test=Test.EXACT)
+            return Ruling(Test.EXACT if is_known or difference.outside else None, error)
         if self.options.exact:
-            return Ruling(is_known or difference.distance > 0, error, test=Test.EXACT)
+            return Ruling(Test.EXACT if is_known or difference.distance else None, error)
         if (limit := self.options.tolerance(pair.site.name, pair.leaf)) is not None:
-            return Ruling(error > limit, error, limit)
-        if self.options.bounds:
-            return Ruling(difference.outside > 0, error, test=Test.BOUNDS)
-        if pair.role is Role.OPTIMIZER:
-            return Ruling(error > _SETTINGS_TOLERANCE, error, _SETTINGS_TOLERANCE)
-        return None
-
-    def _incoming(self, pair: Pair) -> float:
-        incoming = max(self._step.forward, self._step.weights)
-        return max(incoming, self._dumps, self._step.backward) if pair.role.traits.freeform else incoming
-
-    def _limit(
-        self, pair: Pair, difference: Difference, noise: float, floor: float, previous: Measurement | None
-    ) -> float:
-        role, step, incoming = pair.role, self._step, self._incoming(pair)
-        if role is Role.BUFFER and previous:
-            return JUMP * max(floor, self._earlier_forward, min(previous.difference.error, _DRIFT))
-        if role in (Role.PARAM, Role.BUFFER):
-            return JUMP * noise
-        if role.traits.gradient:
-            limit = max(_GRADIENT_JUMP * max(floor, incoming), JUMP * max(step.backward, step.gradients))
-            # Tipped elements cannot be counted in an estimate, nor seen if no output's gradient was recorded.
-            if self._has_kinks and (difference.is_estimate or not step.backward):
-                limit += math.sqrt(10 * min(incoming, FLOAT32))
-            return limit
-        if not role.traits.freeform:
-            return JUMP * max(floor, incoming, step.of_module.get(pair.site.name, 0.0))
-        if _is_gradient(pair):
-            return max(_GRADIENT_JUMP * max(floor, incoming), JUMP * step.gradients)
-        if role is Role.DUMP and not previous and self.unlike and pair.path.endswith("bias"):
-            # Adam may already have moved it by a gradient that is all rounding, and the update is not known.
-            return max(JUMP * max(floor, incoming), _UNKNOWN_UPDATE)
-        return JUMP * max(floor, incoming)
-
-    def _norm_by_neighbours(self, pair: Pair, difference: Difference, dims: int) -> float:
-        """Return the norm that the leaf would have at the scale of those around it."""
-        rms = self._neighbours.sibling(pair).rms if dims < 2 else 0.0
-        if pair.role is Role.PARAM:
-            rms = max(rms, 0.5 * self._neighbours.typical_rms(pair.role))
-        elif pair.role in PARAMETER_GRADIENTS:
-            rms = max(rms, 0.1 * self._neighbours.typical_rms(pair.role))
-        # Here nothing but its name says that a leaf is a bias whose gradient is all rounding.
-        elif not ("bias" in pair.path and difference.rms < 0.05 * rms and (self._has_rounded or self.unlike)):
-            return 0.0
-        return rms * math.sqrt(difference.size)
-
-    def _scale(self, pair: Pair, measured: Measurement, previous: Measurement | None) -> float:
-        """Return the norm that the error is relative to."""
-        difference, is_freeform = measured.difference, pair.role.traits.freeform
-        scale = difference.norm
-        if is_freeform and previous and difference.size < _ENOUGH_FOR_SCALE:
-            scale = max(scale, previous.difference.norm)
-        if pair.role is Role.LOSS and difference.size == 1:
-            scale = max(scale, self._neighbours.loss_scale)
-        if is_freeform or pair.role in PARAMETER_GRADIENTS:
-            scale = max(scale, self._norm_by_neighbours(pair, difference, measured.dims))
-        return scale
-
-    def _by_context(self, pair: Pair, measured: Measurement, noise: float, previous: Measurement | None) -> Ruling:
-        difference, role = measured.difference, pair.role
-        floor = max(noise, self._coarsest, self._behind_gradients if _is_gradient(pair) else 0.0)
-        limit = self._limit(pair, difference, noise, floor, previous) * _estimate_margin(measured)
-        scale = self._scale(pair, measured, previous)
-        error = _relative(difference.distance, scale)
-        ruling = Ruling(error > limit, error, limit)
-        if not ruling.wrong and self._element_stands_out(pair, difference, limit, scale):
-            ruling.wrong, ruling.test = True, Test.ELEMENT
-        if ruling.wrong:
-            self._make_allowances(ruling, pair, measured, noise, previous)
-        hides_a_fault = _HALVED < error <= limit and role is not Role.PARAM
-        is_adrift = self._incoming(pair) > max(min(_DRIFT, _DRIFT_IN_FLOORS * floor), _LEAST_DRIFT)
-        if not self.drifted and (hides_a_fault or (is_adrift and role not in (Role.PARAM, Role.BUFFER))):
-            self.drifted, self.drifted_at = True, pair.step
-        if self.drifted:
-            ruling.wrong, ruling.drifted = False, True
-        return ruling
-
-    def _element_stands_out(self, pair: Pair, difference: Difference, limit: float, scale: float) -> bool:
-        """One wrong element in a large tensor hardly moves its L2 error."""
-        if difference.pair is None or pair.role.traits.gradient or _is_gradient(pair):
-            return False
-        rms = scale / math.sqrt(difference.size)
-        if difference.largest > max(PEAK * limit, JUMP * self._step.peak) * max(difference.peak, rms):
-            return True
-        # Rounding touches most elements. Where it has not, each can be judged by its own size.
-        is_rare = 100 * difference.unequal <= difference.size
-        return is_rare and difference.largest > 2 * limit * max(abs(difference.pair[1]), rms)
-
-    def _make_allowances(
-        self, ruling: Ruling, pair: Pair, measured: Measurement, noise: float, previous: Measurement | None
-    ) -> None:
-        incoming, limit = self._incoming(pair), ruling.limit
-        is_weight = pair.role is Role.PARAM or (pair.role is Role.DUMP and _WEIGHT.search(pair.path))
-        if is_weight and previous and (self._has_rounded or self.unlike):
-            recorded = self._gradient_errors.get(pair.path) if pair.role is Role.PARAM else None
-            assumed = JUMP * max(self._coarsest, self._behind_gradients, noise, self._dumps)
-            gradient_error = assumed if recorded is None else max(recorded, noise)
-            allowances.allow_for_update(
-                ruling, measured, previous, noise, gradient_error, recorded is not None, self._is_adaptive
-            )
-        if not (ruling.wrong and incoming):
-            return
-        if pair.role is Role.GRAD_OUTPUT and not measured.difference.is_estimate:
-            ruling.wrong = not allowances.only_kinks(measured, limit, incoming)
-        elif _is_gradient(pair) and measured.dims == 1:
-            ruling.wrong = not allowances.only_outlying_channels(measured, limit)
-
-    def _take_in(self, pair: Pair, difference: Difference, ruling: Ruling, noise: float) -> None:
-        """Let an error that has passed loosen what follows."""
-        role, step = pair.role, self._step
-        error = ruling.error if math.isfinite(ruling.error) else 0.0
-        self._has_rounded = True
-        self._coarsest = max(self._coarsest, noise)
-        if difference.basis in (Basis.SUMS, Basis.NORM, Basis.STATS):  # These fall short of the true error.
-            error = max(error, min(noise, 0.01))
-        if role is Role.PARAM:
-            self._take_in_weight(pair, difference, error)
-            return
-        if _is_gradient(pair):
-            self._take_in_gradient(pair, difference, error)
-            return
-        if role is Role.GRAD_OUTPUT:
-            step.backward = max(step.backward, error)
-        elif role.traits.freeform:
-            sibling = self._neighbours.sibling(pair)
-            if sibling.size and _WEIGHT.search(pair.path):
-                error = min(error, difference.distance / (sibling.rms * math.sqrt(difference.size) or 1))
-            self._dumps = max(self._dumps, error)
-        elif role is not Role.BUFFER:
-            step.forward = max(step.forward, error)
-        if difference.peak:
-            step.peak = max(step.peak, min(difference.largest / difference.peak, PEAK * error))
-
-    def _take_in_weight(self, pair: Pair, difference: Difference, error: float) -> None:
-        step = self._step
-        scale = max(difference.norm, self._norm_by_neighbours(pair, difference, pair.dims))
-        if pair.dims > 1:
-            step.of_module[module_of(pair)] = max(step.of_module.get(module_of(pair), 0.0), error)
+            ruling = holding.by_norm(difference, Budget({Allowance.TOLERANCE: limit}))
+        elif self.options.bounds:
+            ruling = Ruling(Test.BOUNDS if difference.outside else None, error)
         else:
-            # A bias's error weighs as much as that of one column of its weight, if the inputs are of size 1.
-            sibling = self._neighbours.sibling(pair)
-            scale = max(scale, 0.3 * sibling.rms * math.sqrt(sibling.size))
-        step.weights = max(step.weights, difference.distance / (scale or 1))
-        if difference.basis in (Basis.SUMS, Basis.NORM) and pair.path in self._gradient_errors:
-            step.weights = max(step.weights, _UNSEEN_UPDATE)
+            return None
+        # A tolerance that was meant for a gradient is too tight for its square.
+        return None if ruling.failed and facts.nature is Nature.MOMENT else ruling
 
-    def _take_in_gradient(self, pair: Pair, difference: Difference, error: float) -> None:
-        if pair.dims > 1:
-            self._step.gradients = max(self._step.gradients, error)
-        self._gradient_errors[pair.path] = max(
-            self._gradient_errors.get(pair.path, 0.0), min(difference.error, 1.0)
+    def _by_budget(self, pair: Pair, measured: Measurement, facts: Facts) -> Ruling:
+        nature = facts.nature
+        if nature in _COMPUTED:
+            return computed.rule(measured, facts, self._context(pair, measured, facts))
+        if nature is Nature.WEIGHT:
+            return self._rule_on_weight(pair, measured, facts)
+        if nature is Nature.MOMENT:
+            past = self._sound_past(pair, measured)
+            earlier = past.measured.difference.error if past else 0.0
+            return trained.rule_on_moment(measured, facts, self._gradient_error(pair), earlier)
+        if nature is Nature.STORED:
+            return standalone.rule_on_stored(measured, facts)
+        return holding.by_norm(measured.difference, Budget({Allowance.ARITHMETIC: _SETTINGS_TOLERANCE}))
+
+    def _by_third_run(self, measured: Measurement, facts: Facts, ruling: Ruling, third: Difference) -> Ruling:
+        difference = measured.difference
+        if not difference.norm or (not ruling.failed and difference.size < _ENOUGH_FOR_NOISE):
+            return ruling
+        floor = min(facts.arithmetic, dtypes.noise("float32"))
+        budget = Budget().allow(Allowance.ARITHMETIC, floor).allow(Allowance.THIRD_RUN, JUMP * third.error)
+        by_third = holding.by_norm(difference, budget)
+        is_capped = JUMP * third.error > Allowance.THIRD_RUN.ceiling
+        if is_capped and not ruling.failed:  # As for a gradient that is all rounding.
+            return ruling
+        by_third.drifted = is_capped and difference.error <= JUMP * third.error
+        slope = Budget().allow(Allowance.ARITHMETIC, JUMP * facts.arithmetic)
+        return holding.by_slope(by_third, measured, slope.allow(Allowance.THIRD_RUN, JUMP * abs(third.slope)))
+
+    # What each kind of value is held to
+
+    def _key(self, pair: Pair, measured: Measurement) -> Hashable:
+        site = pair.site
+        if site.role is not Role.DUMP:  # A validation's weights, and the last ones, are the same weights.
+            site = site._replace(role=Role.PARAM if site.role is Role.RESULT else site.role, lane="")
+        return site, pair.leaf, measured.fit[0].tiles[0].copies[0].ranks[0]
+
+    def _sound_past(self, pair: Pair, measured: Measurement) -> _Past | None:
+        """A difference that was once a finding excuses nothing later."""
+        past = self._pasts.get(self._key(pair, measured))
+        return None if past is None or past.was_wrong else past
+
+    def _gradient_error(self, pair: Pair) -> float:
+        """Of a gradient that was not compared, assume the worst that the other values allow."""
+        if pair.role is not Role.DUMP and pair.site.name in self._gradient_errors:
+            return self._gradient_errors[pair.site.name]
+        seen = Carried()
+        seen.add(self._earlier)
+        seen.add(self._lineage.earlier)
+        return JUMP * max(seen.largest, seen.coarsest, dtypes.noise("float32")) * bool(seen.largest or self.unlike)
+
+    def _rule_on_weight(self, pair: Pair, measured: Measurement, facts: Facts) -> Ruling:
+        past = self._sound_past(pair, measured)
+        if past is None:
+            budget = trained.one_rounding(facts, holding.margin_of(measured))
+            if self._key(pair, measured) not in self._pasts and (pair.step or pair.role is Role.DUMP):
+                # Updates went before it unseen, and a copy of a model holds the errors of the weights that it copied.
+                copied = self._weight_error if pair.is_incidental or pair.role is Role.DUMP else 0.0
+                budget.allow(Allowance.EARLIER_STEPS, JUMP * max(facts.storage, copied))
+            return holding.by_element(holding.by_norm(measured.difference, budget), measured.difference)
+        steps = (pair.step or 0) - (past.step or 0)
+        is_next = pair.role is not Role.DUMP and not pair.site.lane and steps == (pair.role is not Role.RESULT)
+        audits = self._audits.get(past.step) if is_next else None
+        is_known = pair.role is not Role.DUMP and pair.site.name in self._gradient_errors
+        history = trained.History(
+            past.measured,
+            self._gradient_error(pair),
+            is_known,
+            self._is_adaptive,
+            audits.of(pair, measured) if audits else None,
         )
+        return trained.rule_on_weight(measured, facts, history)
+
+    def _guessed(self, pair: Pair, facts: Facts, got: Carried | None, measured: Measurement) -> Carried:
+        """Return the errors that may have reached a value on ways that were not recorded."""
+        earlier, is_gradient = self._lineage.earlier, facts.nature in GRADIENTS
+        if pair.role is Role.DUMP and all(side.leaf.traced for side in measured.fit):
+            return self._lineage.untraced
+        if pair.role.traits.part is StepPart.ANY or (is_gradient and not (got and got.is_from_gradient)):
+            return earlier
+        if facts.nature is Nature.BUFFER:
+            return self._earlier if self._sound_past(pair, measured) else _NOTHING
+        if got is not None:
+            return _NOTHING
+        is_data = pair.stored is not None and pair.stored.record.is_model_input
+        weights = 0.0 if is_data else earlier.weights
+        return Carried(earlier.inputs, weights, peak=earlier.peak, noise=earlier.noise, coarsest=earlier.coarsest)
+
+    def _context(self, pair: Pair, measured: Measurement, facts: Facts) -> computed.Context:
+        got, difference, neighbours = self.incoming(pair), measured.difference, self._neighbours
+        guessed, past = self._guessed(pair, facts, got, measured), self._sound_past(pair, measured)
+        earlier_steps = scale = terms = clipping = 0.0
+        if pair.role is Role.DUMP or not self._has_weights:
+            earlier_steps = max(self._earlier.inputs, self._earlier.weights)
+        if past and facts.nature is Nature.BUFFER:
+            earlier_steps = min(past.measured.difference.error, _DRIFT)
+        if (
+            past
+            and pair.role is Role.DUMP
+            and (difference.size < _ENOUGH_FOR_SCALE or facts.nature is Nature.METRIC)
+        ):
+            scale = past.measured.difference.norm
+        if pair.role is Role.LOSS and difference.size == 1:
+            scale = neighbours.loss_scale
+        if facts.nature is Nature.PARAMETER_GRADIENT:
+            sibling = neighbours.sibling(pair).rms if measured.dims < 2 else 0.0
+            scale = max(sibling, _TERMS_OF_GRADIENT * neighbours.typical_gradient(pair.role)) * math.sqrt(
+                difference.size
+            )
+            terms = neighbours.output_of_owner(pair).size / difference.size
+            clipping = statistics.median(self._backward_slopes or [0.0])
+        return computed.Context(got or _NOTHING, guessed, earlier_steps, scale, terms, clipping)
+
+    # What follows from a ruling
+
+    def _watch_drift(self, pair: Pair, facts: Facts, ruling: Ruling) -> None:
+        """Once errors have grown so far that a fault could hide, no later value is judged."""
+        is_adrift = ruling.drifted
+        if facts.nature in _COMPUTED and not ruling.failed:
+            seen = max(facts.arithmetic, self._lineage.earlier.coarsest, self._earlier.coarsest)
+            ceiling = max(
+                min(_DRIFT, seen * (_DRIFT_WITH_WEIGHTS if self._has_weights else _DRIFT_WITHOUT)), _LEAST_DRIFT
+            )
+            is_forward = facts.nature not in GRADIENTS and facts.nature is not Nature.BUFFER
+            is_measured = Allowance.THIRD_RUN in ruling.budget.parts
+            is_adrift |= ruling.error > (ceiling if is_forward and not is_measured else _HALVED)
+        if is_adrift and not self.drifted:
+            self.drifted, self.drifted_at = True, pair.step
+        if self.drifted and facts.nature not in (Nature.SETTING, Nature.STORED):
+            ruling.failed, ruling.drifted = None, True
+
+    def _effect_of_weight(self, pair: Pair, difference: Difference) -> float:
+        """Return the share of a weight's relative error that its module's output feels."""
+        if pair.dims > 1:
+            return 1.0
+        # A vector is added to the output, or scales one of about its own size.
+        return difference.rms / max(difference.rms, self._neighbours.output_of_owner(pair).rms or 1.0)
+
+    def _errors_to_hand_on(
+        self, pair: Pair, difference: Difference, facts: Facts, ruling: Ruling
+    ) -> tuple[float, float, float]:
+        error, effect = ruling.error, 1 / ruling.cancellation
+        if facts.nature is Nature.WEIGHT and difference.norm:
+            effect = self._effect_of_weight(pair, difference)
+            error = effect * difference.error
+        slope = effect * abs(difference.slope)
+        if difference.basis in (Basis.SUMS, Basis.NORM, Basis.STATS):  # These fall short of the true error.
+            error = max(error, facts.arithmetic)
+        if not math.isfinite(error):
+            return 0.0, 0.0, 0.0
+        return error, slope, effect * difference.largest / difference.peak if difference.peak else 0.0
+
+    def _learn(self, pair: Pair, measured: Measurement, facts: Facts, ruling: Ruling) -> None:
+        difference, nature, role, lineage = measured.difference, facts.nature, pair.role, self._lineage
+        if role is Role.DUMP or nature in (Nature.WEIGHT, Nature.BUFFER, Nature.MOMENT):
+            self._pasts[self._key(pair, measured)] = _Past(measured, pair.step, ruling.wrong)
+        if role is Role.OPTIMIZER and pair.stored:  # The class only ever makes the judge stricter.
+            self._is_adaptive = pair.stored.record.owner_type != "SGD"
+        if role is Role.GRAD:
+            error = (
+                max(min(difference.error, 1.0), facts.storage) if difference.unequal and not ruling.wrong else 0.0
+            )
+            self._gradient_errors[pair.site.name] = max(error, self._gradient_errors.get(pair.site.name, 0.0))
+        if nature in (Nature.MOMENT, Nature.SETTING, Nature.STORED):
+            return
+        has_passed = bool(difference.unequal) and not ruling.wrong
+        errors = self._errors_to_hand_on(pair, difference, facts, ruling) if has_passed else (0.0, 0.0, 0.0)
+        got = (self.incoming(pair) if difference.unequal else None) or _NOTHING
+        carried = handed_on(facts, *errors, got)
+        if Allowance.TOLERANCE in ruling.budget.parts or self.options.bounds:
+            carried.coarsest = max(carried.coarsest, errors[0])
+        # An equal dump may have nothing to do with those after it.
+        if has_passed or role.traits.of_call:
+            self._note_in_step(pair, measured, facts, carried, errors[0])
+        lineage.note(pair, carried)
+
+    def _note_in_step(
+        self, pair: Pair, measured: Measurement, facts: Facts, carried: Carried, error: float
+    ) -> None:
+        if facts.nature is Nature.METRIC and pair.role is Role.DUMP:
+            carried = Carried(error, coarsest=carried.coarsest)
+        elif facts.nature is Nature.PARAMETER_GRADIENT and measured.dims < 2:  # Its error is its own affair.
+            carried = Carried(noise=carried.noise, coarsest=carried.coarsest)
+        elif facts.nature is Nature.GRADIENT:
+            self._backward_slopes.append(carried.slope)
+        elif facts.nature is Nature.WEIGHT:
+            self._weight_error = max(self._weight_error, min(measured.difference.error, 1.0))
+        self._lineage.earlier.add(carried)
+        if pair.role is not Role.DUMP or not measured.fit[1].leaf.id or facts.nature is Nature.WEIGHT:
+            self._lineage.untraced.add(carried)

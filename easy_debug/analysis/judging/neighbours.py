@@ -1,66 +1,95 @@
-"""The size of the tensors around one, for those whose own size says nothing, such as a bias that starts at zero."""
+"""The tensors around one whose own size says little, such as a bias that starts at zero."""
 
 from __future__ import annotations
 
 import functools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+from easy_debug.analysis.judging.facts import Nature
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.schema.roles import Role
 
-_ROLES = (Role.PARAM, Role.GRAD, Role.LOCAL_GRAD, Role.DUMP, Role.FILE)
 
-
-class Matrix(NamedTuple):
+class Extent(NamedTuple):
     size: int = 0
     rms: float = 0.0
 
 
-def module_of(pair: Pair) -> str:
-    return pair.path.rpartition(".")[0]
+def owner_of(pair: Pair) -> str:
+    """Return the module that holds a watched parameter or buffer."""
+    return pair.site.name.rpartition(".")[0]
+
+
+def _extent(pair: Pair) -> Extent:
+    differences = [result.difference for result in pair.results if result.difference]
+    size = sum(difference.size for difference in differences)
+    return Extent(size, math.hypot(*(difference.norm for difference in differences)) / math.sqrt(size or 1))
 
 
 class Neighbours:
-    """Equal runs never ask, so nothing is worked out before it is needed."""
+    """Of one step. Equal runs never ask, so nothing is worked out before it is needed."""
 
-    def __init__(self, pairs: Sequence[Pair] = ()):
-        self._pairs = pairs
+    def __init__(self, pairs: Sequence[Pair], nature: Callable[[Pair], Nature]):
+        self._pairs, self._nature = pairs, nature
 
     @functools.cached_property
-    def _matrices(self) -> list[tuple[Pair, Matrix]]:
-        matrices = []
+    def _matrices(self) -> list[tuple[Pair, Extent]]:
+        pairs = (
+            pair for pair in self._pairs if pair.results and (pair.role.traits.gradient or pair.role is Role.DUMP)
+        )
+        matrices = (pair for pair in pairs if pair.role is not Role.GRAD_OUTPUT and pair.dims > 1)
+        return [(pair, _extent(pair)) for pair in matrices]
+
+    @functools.cached_property
+    def _siblings(self) -> dict[Hashable, Extent]:
+        """By a watched parameter's module. No dump has one, so there it is the matrix that came last."""
+        siblings: dict[Hashable, Extent] = {}
+        extents = {id(pair): extent for pair, extent in self._matrices}
+        last: Pair | None = None
         for pair in self._pairs:
-            differences = [result.difference for result in pair.results if result.difference]
-            size = sum(difference.size for difference in differences)
-            if pair.role in _ROLES and size and pair.dims > 1:
-                rms = math.hypot(*(difference.norm for difference in differences)) / math.sqrt(size)
-                matrices.append((pair, Matrix(size, rms)))
-        return matrices
+            if pair.role is not Role.DUMP and id(pair) in extents:
+                key = pair.role, owner_of(pair)
+                siblings[key] = max(siblings.get(key, Extent()), extents[id(pair)])
+            elif id(pair) in extents:
+                last = pair
+            elif pair.role is Role.DUMP and pair.tasks and last and self._goes_with(pair, last):
+                siblings[id(pair)] = extents[id(last)]
+        return siblings
 
-    @functools.cached_property
-    def _largest(self) -> dict[tuple[Role, str], Matrix]:
-        largest: dict[tuple[Role, str], Matrix] = {}
-        for pair, matrix in self._matrices:
-            key = pair.role, module_of(pair)
-            largest[key] = max(largest.get(key, Matrix()), matrix)
-        return largest
+    def _goes_with(self, vector: Pair, matrix: Pair) -> bool:
+        return set(vector.shape) <= set(matrix.shape) and self._nature(vector) is self._nature(matrix)
+
+    def sibling(self, pair: Pair) -> Extent:
+        """Return the matrix that a vector goes with."""
+        return self._siblings.get(id(pair) if pair.role is Role.DUMP else (pair.role, owner_of(pair)), Extent())
 
     @functools.cached_property
     def _typical(self) -> dict[Role, float]:
         sizes: dict[Role, list[float]] = {}
-        for pair, matrix in self._matrices:
-            sizes.setdefault(pair.role, []).append(matrix.rms)
+        for pair, extent in self._matrices:
+            if self._nature(pair) is Nature.PARAMETER_GRADIENT:
+                sizes.setdefault(pair.role, []).append(extent.rms)
         return {role: statistics.median(values) for role, values in sizes.items()}
 
-    def sibling(self, pair: Pair) -> Matrix:
-        """Return the largest matrix of the pair's role in its module."""
-        return self._largest.get((pair.role, module_of(pair)), Matrix())
-
-    def typical_rms(self, role: Role) -> float:
+    def typical_gradient(self, role: Role) -> float:
+        """Return the root mean square of the median matrix among the parameters' gradients."""
         return self._typical.get(role, 0.0)
+
+    @functools.cached_property
+    def _outputs(self) -> dict[str, list[Pair]]:
+        outputs: dict[str, list[Pair]] = {}
+        for pair in self._pairs:
+            if pair.role is Role.OUTPUT and pair.results:
+                outputs.setdefault(pair.site.name, []).append(pair)
+        return outputs
+
+    def output_of_owner(self, pair: Pair) -> Extent:
+        """Return the largest output of the module that holds a parameter."""
+        outputs = self._outputs.get(owner_of(pair), ()) if pair.role.traits.of_parameter else ()
+        return max(map(_extent, outputs), default=Extent())
 
     @functools.cached_property
     def loss_scale(self) -> float:

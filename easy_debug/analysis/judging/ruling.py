@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from easy_debug.analysis.findings.evidence import Test
+from easy_debug.analysis.judging.budget import Budget
 from easy_debug.analysis.resharding.assembly import Fit, Whole
+from easy_debug.schema.leaf import Use
 from easy_debug.tensors.difference import Difference
-
-# Correct outputs were measured to jump by up to 2x over all errors before them, and faulty ones by 4.4x or more.
-JUMP = 3.0
-# The largest error of a single element may be this many tolerances of the largest element.
-PEAK = 8.0
 
 
 class Measurement(NamedTuple):
@@ -31,11 +28,25 @@ class Measurement(NamedTuple):
 
 @dataclass(slots=True)
 class Ruling:
-    wrong: bool = False
-    # The relative error as it was judged, and the most that would have passed.
+    # The test that it failed, if any.
+    failed: Test | None = None
+    # The distance and the budget, both relative to the size at which it was judged.
     error: float = 0.0
-    limit: float = 0.0
-    test: Test = Test.ERROR
+    budget: Budget = field(default_factory=Budget)
+    # How many times its own size that is, where its terms cancel.
+    cancellation: float = 1.0
+    # Of a failed test of the slope or of the update: what was found, and the most that would have passed.
+    found: float = 0.0
+    allowed: Budget | None = None
     drifted: bool = False
-    # Whether it was judged against its update, and not against its own size.
+    # Whether it was judged against its update, so that its relative error says little.
     by_update: bool = False
+    would_pass_as: Use | None = None
+
+    @property
+    def wrong(self) -> bool:
+        return self.failed is not None
+
+    @property
+    def limit(self) -> float:
+        return self.budget.limit

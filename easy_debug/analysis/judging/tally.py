@@ -77,7 +77,7 @@ class Tally:
         for task, result in zip(pair.tasks, pair.results):
             if result.difference is not None:
                 measured = Measurement(task.fits[result.fit], result.difference, result.variants)
-                judged.append(Judged(measured, self.judge.rule(pair, measured, noise.error if noise else None)))
+                judged.append(Judged(measured, self.judge.rule(pair, measured, noise)))
                 continue
             if pair.role in FITTED_BY_TRIAL and not result.damaged:
                 self.leave_out(pair, result.trouble)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from easy_debug.analysis.findings.evidence import Evidence, TypesDiffer, Which
+from easy_debug.analysis.matching.step_of_one_run import Origins, Sides
 from easy_debug.analysis.measuring.measure_pair import Result, Task
 from easy_debug.analysis.resharding.recipes import Recipe
+from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role, place
 from easy_debug.store.runs.stored_record import StoredRecord
@@ -34,6 +36,10 @@ class Pair:
     recipes: list[tuple[Recipe, Recipe]] = field(default_factory=list)
     # Why a difference would prove nothing.
     uncertain: str = ""
+    # The step's records, among which its producers are.
+    sides: Sides | None = None
+    # Whether it is a file's tensor that nothing fed, such as a checkpoint's.
+    is_stored: bool = False
 
     # Instead of tasks: the side that lacks it, and whether the other's is all zeros;
     lacking: Which | None = None
@@ -78,8 +84,19 @@ class Pair:
         return ".".join(filter(None, (self.site.name, self.leaf)))
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tasks[0].fits[0][Which.BASELINE].shape
+
+    @property
     def dims(self) -> int:
-        return len(self.tasks[0].fits[0][Which.BASELINE].shape)
+        return len(self.shape)
+
+    def traces(self) -> Iterator[tuple[Leaf, Origins]]:
+        """Yield each side's first leaf, with the leaves of its process."""
+        for side, stored in zip(self.sides or (), (self.stored, self.counterpart)):
+            for leaf in stored.leaves if stored else ():
+                if leaf.path == self.leaf and (leaf.producers or leaf.maybe):
+                    yield leaf, side.origins(stored.origin)  # type: ignore[union-attr]
 
 
 def _arithmetic(stored: StoredRecord) -> float:

@@ -144,7 +144,7 @@ class Aligner:
         self._supplements = Supplements(sides, self.alike)
         pairs = list(self._rank_by_rank(step, sides) if self.alike else self._whole_by_whole(step, sides))
         for pair in pairs:
-            pair.left_out = self._supplements.why_left_out(pair)
+            pair.left_out, pair.sides = self._supplements.why_left_out(pair), sides
         return pairs
 
     def _leaves(self, site: Site, both: BothRecords) -> Iterator[tuple[str, BothLeaves]]:

@@ -15,6 +15,7 @@ from easy_debug.schema.events import ModelFacts
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import PASS_ROLES, Role
+from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.stored_record import StoredRecord
 
 # The records of one site, each with its micro-batch.
@@ -29,6 +30,17 @@ class PlacedLeaf(NamedTuple):
     @property
     def rank(self) -> int:
         return self.stored.rank
+
+
+class Origin(NamedTuple):
+    """A leaf that others name as their producer, and the site at which it is compared."""
+
+    site: Site
+    leaf: Leaf
+
+
+# Of one process, by the leaves' ids.
+Origins = dict[int, Origin]
 
 
 @dataclass
@@ -50,9 +62,25 @@ class Side:
     gathered: dict[Site, Gathered] = field(default_factory=dict)
     # By a role and the name of a list of blocks, the layers in each. Filled in when it is asked for.
     blocks: dict[tuple[Role, str], dict[str, set[tuple[str, str]]]] = field(default_factory=dict)
+    _origins: dict[Index, Origins] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.topology = topology(self.by_rank)
+
+    @functools.cached_property
+    def _gathered_sites(self) -> dict[int, Site]:
+        return {id(stored.record): site for site, records in self.gathered.items() for _, stored in records}
+
+    def origins(self, index: Index) -> Origins:
+        """Ask once the step's records have been paired."""
+        if index not in self._origins:
+            self._origins[index] = {
+                leaf.id: Origin(self._gathered_sites.get(id(record), site), leaf)
+                for site, (record, origin) in self.by_rank[index.rank].items()
+                if origin is index
+                for leaf in record.leaves
+            }
+        return self._origins[index]
 
     def cell(self, rank: int, micro: int) -> Cell:
         return Cell(self.topology.shares.get(rank, 0), micro)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.matching.step_of_one_run import Side, Sides
 from easy_debug.schema.leaf import Leaf
-from easy_debug.schema.record import Site, is_inside
+from easy_debug.schema.record import MASTER, Site, is_inside
 from easy_debug.schema.roles import Role
 
 # Nothing says how their parts add up, and the gradients that they lead to are judged too.
@@ -36,7 +36,7 @@ def _is_hidden(site: Site, side: Side) -> bool:
 
 def _says_nothing(leaf: Leaf) -> bool:
     """A master is kept by some frameworks only, and some make their moments as zeros before the first step."""
-    return leaf.path == "master" or leaf.stats.norm == 0 or leaf.value == "0.0" or not leaf.size
+    return leaf.path == MASTER or leaf.stats.norm == 0 or leaf.value == "0.0" or not leaf.size
 
 
 def _is_same_call(pair: Pair) -> bool:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +14,7 @@ from easy_debug.analysis.resharding.assembly import Assembly, Whole
 from easy_debug.base.errors import NoValueError
 from easy_debug.schema.layouts import Layout
 from easy_debug.schema.leaf import Leaf
-from easy_debug.tensors import dtypes, fingerprint
+from easy_debug.tensors import dtypes, fingerprint, masks
 from easy_debug.tensors.dense import Dense, blocks, norm
 from easy_debug.tensors.difference import Basis, Bounds, Difference
 from easy_debug.tensors.fingerprint import WIDTH
@@ -23,31 +26,67 @@ PRECISION = 3e-6
 @dataclass
 class _Summary:
     norm: float | None
-    nonfinite: int
-    nans: int
+    nonfinite: int = 0
+    nans: int = 0
+    # A cell is NaN where it is not known, as it would take the shards' offsets.
     sketch: np.ndarray | None = None
-    # Whether the rows of the sketch hold, or only its column sums.
-    has_rows: bool = False
+    # The same for where it is masked or not finite, and for the elements between those of a finite mask.
+    places: np.ndarray | None = None
+    rest: _Summary | None = None
 
 
 def _of_values(assembly: Assembly, variant: int, layout: Layout | None) -> _Summary:
     """`layout` is that of the other side's only leaf, whose sketch used its shard's positions."""
     whole = Whole(assembly, variant)
-    is_shard = layout is not None and assembly.is_single
-    sketch = (
-        fingerprint.sketch(whole.dense(assembly.tiles[0]), layout) if is_shard else np.zeros(fingerprint.SHAPE)
-    )
-    length, nonfinite, nans = 0.0, 0, 0
+    summary, length, lowest = _Summary(None, places=np.zeros(fingerprint.SHAPE)), 0.0, 0.0
+
+    def sketch(change: fingerprint.Change = np.asarray) -> np.ndarray:
+        if layout is not None and assembly.is_single:
+            return fingerprint.sketch(whole.dense(assembly.tiles[0]), layout, change)
+        total = np.zeros(fingerprint.SHAPE)
+        for box in blocks(assembly.shape):
+            region = tuple(range(cut.start, cut.stop) for cut in box)
+            total += fingerprint.sketch_part(Dense(np.asarray(whole.read(box))), region, assembly.shape, change)
+        return total
+
     for box in blocks(assembly.shape):
         values = np.asarray(whole.read(box))
-        finite = np.isfinite(values)
-        length = math.hypot(length, norm(values[finite].ravel()))
-        nonfinite += values.size - int(np.count_nonzero(finite))
-        nans += int(np.count_nonzero(values != values))
-        if not is_shard:
-            region = tuple(range(cut.start, cut.stop) for cut in box)
-            sketch += fingerprint.sketch_part(Dense(values), region, assembly.shape)
-    return _Summary(length, nonfinite, nans, sketch, has_rows=True)
+        finite = values[np.isfinite(values)]
+        length, lowest = math.hypot(length, norm(finite)), min(lowest, finite.real.min(initial=0))
+        summary.nonfinite += values.size - finite.size
+        summary.nans += int(np.count_nonzero(values != values))
+    summary.norm, summary.sketch = length, sketch()
+    is_float = bool(dtypes.noise(assembly.leaf.dtype))
+    length_of_rest = masks.norm_of_rest(whole, lowest) if is_float else None
+    if length_of_rest is not None:
+        summary.rest = _Summary(length_of_rest, sketch=sketch(masks.rest))
+    if summary.rest or summary.nonfinite:
+        summary.places = sketch(functools.partial(masks.marks, is_masked=summary.rest is not None))
+    return summary
+
+
+def _added(assembly: Assembly, sketches: Iterable[np.ndarray]) -> np.ndarray:
+    """Keep the cells that do not depend on the positions along the dims in which the tiles were moved."""
+    total, last = sum(sketches, np.zeros(fingerprint.SHAPE)), len(assembly.shape) - 1
+    if last in assembly.moved:
+        total[:, :WIDTH] = np.nan
+    if assembly.moved - {last}:
+        total[:WIDTH] = np.nan
+    return total
+
+
+def _add_masks(summary: _Summary, assembly: Assembly, weighted: list[tuple[Leaf, float]]) -> None:
+    decode = fingerprint.decode_scaled
+    summary.places = _added(assembly, (decode(leaf.mask.places) for leaf, _ in weighted if leaf.mask))
+    if any(leaf.mask and leaf.mask.rest for leaf, _ in weighted):
+        rests = [
+            (leaf.mask.rest, leaf.mask.norm, weight)
+            if leaf.mask and leaf.mask.rest
+            else (leaf.sketch, leaf.finite_norm or 0.0, weight)
+            for leaf, weight in weighted
+        ]
+        sketch = _added(assembly, (decode(text) * (length or 1.0) * weight for text, length, weight in rests))
+        summary.rest = _Summary(math.hypot(*(length * weight for _, length, weight in rests)), sketch=sketch)
 
 
 def _of_index(assembly: Assembly, variant: int) -> _Summary:
@@ -61,10 +100,11 @@ def _of_index(assembly: Assembly, variant: int) -> _Summary:
     )
     if not assembly.op and all(leaf.finite_norm is not None for leaf, _ in weighted):
         summary.norm = math.hypot(*((leaf.finite_norm or 0.0) * weight for leaf, weight in weighted))
-    is_linear = assembly.op in (None, "sum") and len(assembly.shape) - 1 not in assembly.moved
-    if is_linear and all(leaf.sketch is not None for leaf, _ in weighted):
-        summary.sketch = np.sum([fingerprint.decode_sketch(leaf) * weight for leaf, weight in weighted], axis=0)
-        summary.has_rows = not assembly.moved
+    if assembly.op in (None, "sum") and all(leaf.sketch is not None for leaf, _ in weighted):
+        summary.sketch = _added(assembly, (fingerprint.decode_sketch(leaf) * weight for leaf, weight in weighted))
+        # A fingerprint without the last column is of a version that recorded no masks.
+        if not assembly.op and not math.isnan(summary.sketch[WIDTH, WIDTH]):
+            _add_masks(summary, assembly, weighted)
     return summary
 
 
@@ -86,19 +126,50 @@ def _nonfinite_mismatches(a: _Summary, b: _Summary, are_counts_exact: bool) -> i
     return int(bool(a.nonfinite) != bool(b.nonfinite) or bool(a.nans) != bool(b.nans))
 
 
-def _add_sketches(difference: Difference, a: _Summary, b: _Summary) -> None:
-    assert a.sketch is not None and b.sketch is not None
-    if a.norm is None and b.norm is None:
-        difference.norm = norm(b.sketch[:WIDTH].ravel()) / WIDTH
-    gap = (a.sketch - b.sketch)[:, :WIDTH]
-    if a.has_rows and b.has_rows:
-        difference.basis, distance = Basis.SKETCH, norm(gap[:WIDTH].ravel()) / WIDTH
-    else:
-        # Rounding that all rows share adds up in the column sums, but so do the values that carry it.
-        scale = max(norm(b.sketch[WIDTH]), math.sqrt(WIDTH) * difference.norm)
-        share = norm(gap[WIDTH]) / scale if scale else 0.0
-        difference.basis, distance = Basis.SUMS, share * difference.norm
-    difference.distance = max(difference.distance, distance)
+def _known_cells(gap: np.ndarray) -> tuple[Basis, Any]:
+    """Return the most telling part of a sketch that both sides have."""
+    parts = (np.s_[:WIDTH, :WIDTH], np.s_[WIDTH, :WIDTH], np.s_[:WIDTH, WIDTH], np.s_[WIDTH, WIDTH:])
+    for part in parts:
+        if not math.isnan(gap[part].flat[0]):
+            return Basis.SKETCH if part is parts[0] else Basis.SUMS, part
+    return Basis.NORM, None
+
+
+def _between(a: _Summary, b: _Summary, shape: tuple[int, ...]) -> Difference:
+    """Compare by the norms and the sketches."""
+    difference = Difference(size=math.prod(shape), unequal=1, basis=Basis.NORM)
+    difference.norm = b.norm if b.norm is not None else a.norm or 0.0
+    if a.sketch is not None and b.sketch is not None:
+        gap = a.sketch - b.sketch
+        difference.basis, part = _known_cells(gap)
+        if part is not None:
+            _add_sketches(difference, gap[part].ravel(), b.sketch[part].ravel(), a.norm is None and b.norm is None)
+            # All rows of a vector's sketch are the same but for their signs.
+            difference.slope_samples = min(gap[part].size, WIDTH if len(shape) < 2 else WIDTH**2)
+    if a.norm is not None and b.norm is not None:
+        difference.distance = max(difference.distance, abs(a.norm - b.norm))
+        if b.norm:  # By the law of cosines.
+            ratio, difference.slope_samples = a.norm / b.norm, 0
+            difference.along = b.norm * ((ratio - 1) * (ratio + 1) - difference.error * difference.error) / 2
+    return difference
+
+
+def _add_sketches(difference: Difference, gap: np.ndarray, baseline: np.ndarray, lacks_norm: bool) -> None:
+    root, length = math.sqrt(len(gap)), norm(baseline)
+    if lacks_norm:
+        difference.norm = length / root
+    # Rounding that all rows share adds up in their sums, but so do the values that carry it.
+    scale = root * difference.norm if difference.basis is Basis.SKETCH else max(length, root * difference.norm)
+    difference.distance = norm(gap) / scale * difference.norm if scale else norm(gap) / root
+    if length and difference.basis is Basis.SKETCH:
+        difference.along = float(np.dot(gap / length, baseline / length)) * difference.norm
+
+
+def _places_differ(a: _Summary, b: _Summary) -> bool:
+    if a.places is None or b.places is None or not (a.nonfinite or b.nonfinite or (a.rest and b.rest)):
+        return False
+    # These are sums of small whole numbers.
+    return bool((np.abs(a.places - b.places) > 0.5 + PRECISION * np.nanmax(np.abs(b.places))).any())
 
 
 def _add_statistics(difference: Difference, a: Leaf, b: Leaf) -> None:
@@ -115,7 +186,7 @@ def _add_statistics(difference: Difference, a: Leaf, b: Leaf) -> None:
 
 def _apply_tolerances(difference: Difference, bits_differ: bool, bounds: Bounds | None) -> None:
     if not bits_differ and difference.basis is Basis.SKETCH and difference.error <= PRECISION:
-        difference.distance = 0.0
+        difference.distance = difference.along = 0.0
     if difference.discrete:
         difference.outside = int(bits_differ or difference.error > 10 * PRECISION)
     elif bounds:
@@ -132,20 +203,23 @@ def estimate(source: Assembly, baseline: Assembly, variants: tuple[int, int], bo
         _of_values(*side, other.layout if is_direct else None) if _has_values(*side) else _of_index(*side)
         for side, other in zip(sides, leaves[::-1])
     )
-    difference = Difference(size=math.prod(baseline.shape), unequal=1, nans=min(a.nans, b.nans), basis=Basis.NORM)
+    difference = _between(a, b, baseline.shape)
+    if a.rest and b.rest and a.rest.norm:  # As with whole values, the worse of the mask and the rest counts.
+        difference = max(difference, _between(a.rest, b.rest, baseline.shape), key=lambda part: part.error)
+    bits_differ = is_direct and _bits_differ(*leaves)
+    difference.nans = min(a.nans, b.nans)
     difference.discrete = not all(dtypes.noise(leaf.dtype) or leaf.dtype == "float" for leaf in leaves)
     are_counts_exact = not (source.op or baseline.op or any(leaf.stats.rough for leaf in leaves))
-    difference.nonfinite = _nonfinite_mismatches(a, b, are_counts_exact)
-    difference.norm = b.norm if b.norm is not None else a.norm or 0.0
-    if a.norm is not None and b.norm is not None:
-        difference.distance = abs(a.norm - b.norm)
-    if a.sketch is not None and b.sketch is not None:
-        _add_sketches(difference, a, b)
-    elif any(leaf.sketch is None and not _has_values(*side) for leaf, side in zip(leaves, sides)):
+    # Where no places were recorded, other bits among nothing but zeros and infinities still show them.
+    is_moved = _places_differ(a, b) or bool(
+        bits_differ and a.nonfinite and a.norm == b.norm == 0 and a.places is None
+    )
+    difference.nonfinite = _nonfinite_mismatches(a, b, are_counts_exact) or int(is_moved)
+    if any(leaf.sketch is None and not _has_values(*side) for leaf, side in zip(leaves, sides)):
         difference.basis = Basis.STATS
         if is_direct:
             _add_statistics(difference, *leaves)
-    elif a.norm is None or b.norm is None:
+    elif difference.basis is Basis.NORM and (a.norm is None or b.norm is None):
         raise NoValueError("the fingerprints of these shards cannot be added up")
-    _apply_tolerances(difference, is_direct and _bits_differ(*leaves), bounds)
+    _apply_tolerances(difference, bits_differ, bounds)
     return difference

@@ -20,6 +20,8 @@ class Task:
     bounds: Bounds | None = None
     # An error that no other fit needs to beat.
     good_enough: float = 0.0
+    # Of its own size, how much each element may be off, where that is to be looked at.
+    share: float = 0.0
 
 
 @dataclass(slots=True)
@@ -72,6 +74,7 @@ def difference_of(
     bounds: Bounds | None,
     give_up: float = math.inf,
     advance: Advance | None = None,
+    share: float = 0.0,
 ) -> Difference:
     a, b = source.leaves(variants[0])[0].leaf, baseline.leaves(variants[1])[0].leaf
     if source.is_single and baseline.is_single and (equal := recorded_as_equal(a, b)):
@@ -80,7 +83,9 @@ def difference_of(
         return _of_others(source, baseline, variants)
     if all(leaf.has_value for leaf in (*source.leaves(variants[0]), *baseline.leaves(variants[1]))):
         try:
-            return measure(Whole(source, variants[0]), Whole(baseline, variants[1]), bounds, give_up, advance)
+            return measure(
+                Whole(source, variants[0]), Whole(baseline, variants[1]), bounds, give_up, advance, share
+            )
         except NoValueError:
             pass
     return estimate(source, baseline, variants, bounds)
@@ -99,7 +104,8 @@ def run_task(task: Task, advance: Advance | None = None) -> Result:
         pairs = [(n, 0) for n in range(source.variants)] + [(0, n) for n in range(1, baseline.variants)]
         try:
             by_variants = {
-                pair: difference_of(source, baseline, pair, task.bounds, give_up, advance) for pair in pairs
+                pair: difference_of(source, baseline, pair, task.bounds, give_up, advance, task.share)
+                for pair in pairs
             }
             closest = min(by_variants.values(), key=badness)
             # Estimates that cannot tell two fits apart must not prefer the one that says less.

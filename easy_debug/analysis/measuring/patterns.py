@@ -1,4 +1,4 @@
-"""Tests whether the source is the baseline in another arrangement."""
+"""Tests whether the source is the baseline in another arrangement, or in a narrower dtype."""
 
 from __future__ import annotations
 
@@ -7,9 +7,14 @@ from typing import Any
 import numpy as np
 
 from easy_debug.analysis.findings.evidence import Rolled, Transposed
-from easy_debug.tensors.difference import Values, measure
+from easy_debug.analysis.resharding.assembly import Assembly, Fit, Whole
+from easy_debug.tensors import dtypes
+from easy_debug.tensors.dense import blocks
+from easy_debug.tensors.difference import Difference, Values, measure
 
 _SHORT_SHIFTS = (1, -1, 2, -2, 3, -3, 4, -4)
+# A tensor with fewer different elements may fit a half dtype by chance. Half precision explains no larger error.
+_ENOUGH_VALUES, _MOST_FROM_HALF = 16, 0.2
 
 
 class _Swapped:
@@ -58,3 +63,20 @@ def roll(source: Values, baseline: Values, allowed: float) -> Rolled | None:
             if 0 < 2 * abs(shift) <= size and _fits(source, _Shifted(baseline, dim, shift), allowed):
                 return Rolled(dim, shift)
     return None
+
+
+def _narrowest_dtype(side: Assembly) -> str | None:
+    if side.leaf.dtype == "float":
+        return dtypes.narrowest_half(np.array([float(stored.leaf.value or 0) for stored in side.leaves()]))
+    if side.leaf.dtype != "float32":
+        return None
+    values = np.asarray(Whole(side).read(next(blocks(side.shape))), np.float32).ravel()
+    values = np.unique(values[np.isfinite(values)])
+    return dtypes.narrowest_half(values) if len(values) >= _ENOUGH_VALUES else None
+
+
+def widened_from(fit: Fit, difference: Difference) -> str | None:
+    """Return the half dtype that all of a wider side's values fit, if that may be why the sides differ."""
+    if difference.is_estimate or difference.error > _MOST_FROM_HALF or 2 * difference.unequal < difference.size:
+        return None
+    return next(filter(None, map(_narrowest_dtype, fit)), None)

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
 from easy_debug.analysis.findings.evidence import EarlierType, Evidence
 from easy_debug.analysis.findings.finding import Cause, Kind
-from easy_debug.analysis.judging.ruling import JUMP
+from easy_debug.analysis.judging.lineage import Carried
+from easy_debug.analysis.judging.ruling import Measurement
+from easy_debug.analysis.judging.standalone import rule_on_repeat
 from easy_debug.analysis.measuring import difference_evidence
 from easy_debug.analysis.measuring.measure_pair import Task, run_task
 from easy_debug.analysis.resharding import assembly
@@ -46,25 +48,30 @@ class RecomputeMismatch(CheckRule):
         if not any(record.role is Role.RECOMPUTE for record in records):
             return
         outputs: dict[tuple[str, str], list[StoredLeaf]] = {}
-        noise = 0.0
+        # What the second passes have handed on so far. They record no producers.
+        got = Carried()
         for record in records:
             stored = StoredRecord(record, index)
             for leaf in record.leaves:
-                noise = max(noise, dtypes.noise(leaf.dtype), dtypes.noise(record.arithmetic))
+                if record.role is Role.RECOMPUTE:
+                    got.noise = max(got.noise, dtypes.noise(leaf.dtype))
                 firsts = outputs.setdefault((record.name, leaf.path), [])
                 if record.role is Role.OUTPUT:
                     firsts.append(stored.stored(leaf))
                 elif firsts:
                     self.outcome.compared += 1
                     if not any(leaf.signature == first.leaf.signature for first in firsts):
-                        self._compare(stored, leaf, firsts, JUMP * noise)
+                        self._compare(stored, leaf, firsts, got)
 
-    def _compare(self, stored: StoredRecord, leaf: Leaf, firsts: list[StoredLeaf], limit: float) -> None:
+    def _compare(self, stored: StoredRecord, leaf: Leaf, firsts: list[StoredLeaf], got: Carried) -> None:
         """Hold it against the nearest of the module's outputs. They may have run without gradients, and so with other kernels."""
         again, name = assembly.single(stored.stored(leaf), stored.rank), stored.record.name
         fits = [(again, assembly.single(first, stored.rank)) for first in firsts if first.leaf.shape == leaf.shape]
-        difference = run_task(Task(fits)).difference
-        if fits and (difference is None or (difference.error <= limit and not difference.discrete)):
+        result, arithmetic = run_task(Task(fits)), dtypes.noise(stored.record.arithmetic)
+        difference = result.difference
+        ruling = difference and rule_on_repeat(Measurement(fits[result.fit], difference), arithmetic, got)
+        if fits and not (ruling and ruling.wrong):
+            got.inputs = max(got.inputs, ruling.error if ruling else 0.0)
             if difference is None or difference.basis is Basis.STATS:
                 self.cannot_judge(f"the recomputed output of {name} has other bits, and no values to show how far")
             return

@@ -3,7 +3,7 @@ from __future__ import annotations
 from easy_debug.analysis.engine.compare_rule import Case, CompareRule
 from easy_debug.analysis.findings.evidence import Evidence, SameElements
 from easy_debug.analysis.findings.finding import Kind
-from easy_debug.analysis.judging.ruling import JUMP
+from easy_debug.analysis.judging.holding import JUMP
 from easy_debug.analysis.measuring.difference_evidence import INSPECTED
 from easy_debug.analysis.measuring.patterns import transposition
 from easy_debug.tensors import dtypes

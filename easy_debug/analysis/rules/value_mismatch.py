@@ -2,21 +2,25 @@ from __future__ import annotations
 
 from easy_debug.analysis.engine.compare_rule import Case, CompareRule, Comparison
 from easy_debug.analysis.findings.evidence import (
-    BeyondTolerance,
     CallsDiffer,
+    Evidence,
     FirstDifference,
+    FitsHalf,
     MayBeBfloat16,
+    MayHaveRole,
     OneSideSkipped,
     Test,
     Which,
 )
 from easy_debug.analysis.findings.finding import Cause, Finding, Kind
+from easy_debug.analysis.judging import explanation
 from easy_debug.analysis.judging.ruling import Measurement
 from easy_debug.analysis.judging.tally import Judged
 from easy_debug.analysis.matching.arguments import call_differences
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.measuring import difference_evidence
 from easy_debug.analysis.measuring.measure_pair import Result
+from easy_debug.analysis.measuring.patterns import widened_from
 from easy_debug.analysis.resharding.assembly import Assembly
 from easy_debug.base.text import tensor_type
 from easy_debug.schema.layouts import FlatShard, MeshShard
@@ -137,8 +141,7 @@ class ValueMismatch(CompareRule):
         (fit, difference, variants), ruling = worst
         finding.rel_error = difference.reported_error
         finding.evidence.append(difference_evidence.measured(difference, fit[0]))
-        if not difference.discrete and ruling.test is not Test.NONFINITE:
-            finding.evidence.append(BeyondTolerance(difference, ruling.test, ruling.limit, self.options.bounds))
+        finding.evidence += explanation.held_to(ruling, difference, self.options.bounds)
         most = difference_evidence.INSPECTED if pair.role.traits.freeform else _INSPECTED_CONSEQUENCES
         is_reported = not self.options.ignores(self.code, pair.site.name, pair.leaf)
         if is_reported and self.ranking.count(*self.follows_from) < most:
@@ -146,8 +149,18 @@ class ValueMismatch(CompareRule):
             difference_evidence.inspect(
                 finding, fit, Result(difference, variants=variants), allowed, self.comparison.job_numbers
             )
-        if _may_be_bfloat16(pair, worst):
-            finding.evidence.append(MayBeBfloat16())
+            finding.evidence += self._hints(pair, worst) if pair.role.traits.freeform else ()
+
+    def _hints(self, pair: Pair, worst: Judged) -> list[Evidence]:
+        """Say what was not recorded, and would explain it. A guess never changes the verdict."""
+        fit, difference, _ = worst.measured
+        if worst.ruling.failed not in (Test.ERROR, Test.ELEMENT) or self.options.tolerances:
+            return []
+        if dtype := widened_from(fit, difference):
+            return [FitsHalf(dtype)]
+        if use := worst.ruling.would_pass_as:
+            return [MayHaveRole(use.value)]
+        return [MayBeBfloat16()] if _may_be_bfloat16(pair, worst) else []
 
     def _add_cause(self, finding: Finding, pair: Pair) -> None:
         if pair.role not in _CAUSES:

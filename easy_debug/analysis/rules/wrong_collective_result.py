@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -8,7 +7,8 @@ from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
 from easy_debug.analysis.findings.evidence import NotContiguous, WrongResult
 from easy_debug.analysis.findings.finding import Cause, Kind
 from easy_debug.analysis.findings.position import Moment
-from easy_debug.analysis.judging.ruling import JUMP
+from easy_debug.analysis.judging.ruling import Measurement
+from easy_debug.analysis.judging.standalone import rule_on_reduction
 from easy_debug.analysis.matching.collective_results import Expectation, Operands, expectations
 from easy_debug.analysis.measuring import difference_evidence
 from easy_debug.analysis.measuring.measure_pair import Task, run_task
@@ -18,7 +18,6 @@ from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.stored_record import StoredRecord
-from easy_debug.tensors import dtypes
 from easy_debug.tensors.difference import Difference
 
 
@@ -33,17 +32,6 @@ def _call_key(record: Record, rank: int) -> Hashable:
         return record.group, record.members, record.number
     route = (rank, record.peer) if record.name == "send" else (record.peer, rank)
     return record.group, record.members, record.number, route, record.tag
-
-
-def _is_wrong(difference: Difference, expected: Expectation) -> bool:
-    if not difference.is_estimate and (difference.discrete or not expected.terms):
-        return difference.unequal > 0
-    if difference.discrete:
-        return difference.outside > 0
-    # Terms may cancel, so their own size sets the rounding.
-    scale = max([difference.norm, *(term.leaf.stats.norm or 0 for term in expected.terms)])
-    rounding = JUMP * dtypes.noise(expected.output.leaf.dtype) * math.sqrt(len(expected.terms))
-    return difference.distance > max(rounding, dtypes.noise("float32")) * scale
 
 
 class WrongCollectiveResult(CheckRule):
@@ -70,10 +58,11 @@ class WrongCollectiveResult(CheckRule):
     def _wrong_outputs(self, stored: StoredRecord, operands: Operands) -> Iterator[tuple[Expectation, Difference]]:
         try:
             for expected in expectations(stored.record, operands, stored.rank):
-                difference = run_task(Task([(expected.output, expected.value)])).difference
+                fit = expected.output, expected.value
+                difference = run_task(Task([fit])).difference
                 if difference is not None:
                     self.outcome.compared += 1
-                    if _is_wrong(difference, expected):
+                    if rule_on_reduction(Measurement(fit, difference), expected.terms).wrong:
                         yield expected, difference
         except (KeyError, ValueError, EasyDebugError):
             return  # A rank's part was not recorded, or the calls do not match, which the logs show.

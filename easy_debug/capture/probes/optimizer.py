@@ -21,7 +21,7 @@ from easy_debug.capture.recording.recorder import Value
 from easy_debug.capture.runtime.clock import Update
 from easy_debug.schema.events import Note, OptimizerFacts
 from easy_debug.schema.layouts import Axis, FlatShard, MeshShard, Replicated
-from easy_debug.schema.record import Record
+from easy_debug.schema.record import MASTER, STEP_COUNTER, Record
 from easy_debug.schema.roles import Role
 from easy_debug.tensors.torch_tensors import is_ordinary
 from easy_debug.tensors.trees import walk
@@ -65,7 +65,7 @@ def _moments(stretch: Stretch, state: Mapping[Any, Any], is_shard: bool) -> Iter
     holder = stretch.holder
     for key, value in state.items():
         is_tensor = isinstance(value, torch.Tensor)
-        if key == "step":
+        if key == STEP_COUNTER:
             yield Value(key, value if is_tensor and not value.is_cpu else float(value))
         elif not (is_tensor and value.is_floating_point()):
             continue
@@ -120,7 +120,7 @@ class UpdateRecords:
                 _moments(stretch, states.get(id(stretch.holder), {}), isinstance(layout, (MeshShard, FlatShard)))
             )
             if stretch.is_master:
-                values.append(Value("master", _cut(stretch, stretch.holder)))
+                values.append(Value(MASTER, _cut(stretch, stretch.holder)))
             self._records.put(template, self._state.named(name, values, layout))
 
     def settings(self, update: Update) -> None:

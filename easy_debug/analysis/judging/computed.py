@@ -1,0 +1,125 @@
+"""Rules on what a pass computed: it may differ by its own arithmetic, and by what its producers' errors explain."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from easy_debug.analysis.judging import holding
+from easy_debug.analysis.judging.budget import Allowance, Budget
+from easy_debug.analysis.judging.facts import GRADIENTS, Facts, Nature
+from easy_debug.analysis.judging.holding import JUMP
+from easy_debug.analysis.judging.lineage import Carried
+from easy_debug.analysis.judging.ruling import Measurement, Ruling
+from easy_debug.tensors import dtypes
+from easy_debug.tensors.dense import BLOCK, blocks, norm
+
+# The loss and the backward pass subtract nearly equal numbers, which magnifies the forward error.
+GRADIENT_JUMP = 8.0
+# Attention, a batch norm and a GELU were seen to triple the error of their own inputs in trained models.
+_INPUT_JUMP = 3.75
+# What an optimizer did to a weight's error lies along the inputs that it meets, unlike rounding.
+_WEIGHT_JUMP = 6.0
+# A constant that is rounded scales all of a value alike. A product or a square doubles the slope that comes in.
+_OWN_SLOPE, _SLOPE_JUMP = 2.0, 2.5
+# Of the root of the number of terms, where a kernel adds them up in a half dtype.
+_LOST_IN_SUM = 0.5
+# The share of elements that lie within an error of a kink is about that error. Each changes by most of itself.
+_TIPPED_PER_ERROR, _FEWEST_TIPPED, _TIPPED_ERROR = 4.0, 4, 10.0
+# Outlying channels are at most one in so many, in a vector of at least so many.
+_CHANNELS_PER_OUTLIER, _FEWEST_CHANNELS = 50, 100
+
+
+class Context(NamedTuple):
+    got: Carried
+    # The errors that may have reached it, where its producers or their weights are not all known.
+    guessed: Carried = Carried()
+    earlier_steps: float = 0.0
+    # The norm that its terms have, if they may cancel, and how many go into each element.
+    scale: float = 0.0
+    terms: float = 0.0
+    # What clipping by the global norm may have scaled it by.
+    clipping: float = 0.0
+
+
+def _budget(facts: Facts, context: Context, margin: float) -> Budget:
+    got, guessed = context.got, context.guessed
+    jump = GRADIENT_JUMP if facts.nature in GRADIENTS else JUMP
+    budget = Budget(margin=margin).allow(Allowance.ARITHMETIC, jump * max(facts.arithmetic, got.noise))
+    budget.allow(Allowance.INPUTS, max(jump, _INPUT_JUMP) * got.inputs)
+    budget.allow(Allowance.WEIGHTS, _WEIGHT_JUMP * got.weights)
+    budget.allow(Allowance.GRADIENTS, JUMP * max(got.gradients, context.clipping))
+    if guessed.coarsest:
+        forward = jump * max(guessed.inputs, guessed.weights, guessed.noise)
+        budget.allow(Allowance.UNKNOWN_PRODUCERS, max(forward, JUMP * guessed.gradients))
+    budget.allow(Allowance.EARLIER_STEPS, jump * context.earlier_steps)
+    return budget.allow(Allowance.LONG_SUM, _long_sum(facts, context))
+
+
+def _long_sum(facts: Facts, context: Context) -> float:
+    noise = max(facts.storage, context.got.noise)
+    return _LOST_IN_SUM * noise * math.sqrt(context.terms) if noise > dtypes.noise("float32") else 0.0
+
+
+def _slope_budget(facts: Facts, context: Context) -> Budget:
+    """A guess at its producers explains no slope, except through the one factor that all gradients may share."""
+    got, is_gradient = context.got, facts.nature in GRADIENTS
+    budget = Budget().allow(Allowance.ARITHMETIC, _OWN_SLOPE * max(facts.arithmetic, got.noise))
+    budget.allow(
+        Allowance.GRADIENTS if is_gradient else Allowance.INPUTS, _SLOPE_JUMP * max(got.slope, context.clipping)
+    )
+    budget.allow(Allowance.WEIGHTS, JUMP * got.weights)
+    if is_gradient:
+        guessed = max(_OWN_SLOPE * context.guessed.noise, _SLOPE_JUMP * context.guessed.slope)
+        budget.allow(Allowance.UNKNOWN_PRODUCERS, guessed)
+    return budget.allow(Allowance.LONG_SUM, _long_sum(facts, context))
+
+
+def _distance_without_worst(measured: Measurement, share: float, fewest: int) -> float:
+    (source, baseline), rest = measured.values(), 0.0
+    for box in blocks(baseline.shape):
+        gaps = np.abs(np.nan_to_num(source.read(box) - baseline.read(box))).ravel()
+        kept = gaps.size - min(fewest + int(share * gaps.size), gaps.size // 4)
+        rest = math.hypot(rest, norm(np.partition(gaps, kept - 1)[:kept]))
+    return rest
+
+
+def _allow_for_kinks(ruling: Ruling, measured: Measurement, facts: Facts, context: Context) -> None:
+    """Rounding may tip a ReLU or a maximum the other way."""
+    got, guessed, difference = context.got, context.guessed, measured.difference
+    forward = max(got.inputs, got.weights, guessed.inputs, guessed.weights, facts.arithmetic, got.noise)
+    if facts.nature is Nature.PARAMETER_GRADIENT or difference.is_estimate:
+        # The tipped elements cannot be seen. However few there are likely to be, one of them may be large.
+        ruling.budget.allow(Allowance.KINKS, math.sqrt(_TIPPED_ERROR * forward))
+    elif (
+        _distance_without_worst(measured, _TIPPED_PER_ERROR * forward, _FEWEST_TIPPED)
+        <= ruling.limit * difference.norm
+    ):
+        ruling.budget.allow(Allowance.KINKS, ruling.error)
+
+
+def _allow_for_outlying_channels(ruling: Ruling, measured: Measurement) -> None:
+    """Trained models have a few huge channels, in which a norm's gradient magnifies rounding by the root of its width."""
+    difference, size = measured.difference, measured.difference.size
+    if not _FEWEST_CHANNELS <= size <= BLOCK or ruling.error > ruling.limit * math.sqrt(size) / 4:
+        return
+    if difference.is_estimate or (
+        _distance_without_worst(measured, 1 / _CHANNELS_PER_OUTLIER, 0) <= ruling.limit * difference.norm
+    ):
+        ruling.budget.allow(Allowance.OUTLYING_CHANNELS, ruling.error)
+
+
+def rule(measured: Measurement, facts: Facts, context: Context) -> Ruling:
+    difference = measured.difference
+    ruling = holding.by_norm(difference, _budget(facts, context, holding.margin_of(measured)), context.scale)
+    if facts.nature not in GRADIENTS:
+        holding.by_element(ruling, difference, max(context.got.peak, context.guessed.peak))
+    elif ruling.failed and (context.got.largest or context.guessed.largest):
+        if facts.is_kinked:
+            _allow_for_kinks(ruling, measured, facts, context)
+        if facts.nature is Nature.PARAMETER_GRADIENT and measured.dims == 1:
+            _allow_for_outlying_channels(ruling, measured)
+        ruling = holding.by_norm(difference, ruling.budget, context.scale)
+    return holding.by_slope(ruling, measured, _slope_budget(facts, context), context.got.largest)

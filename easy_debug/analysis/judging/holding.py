@@ -1,0 +1,100 @@
+"""Holds a difference to a budget: by its norm, by its worst element, and by its slope."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from easy_debug.analysis.findings.evidence import Test
+from easy_debug.analysis.judging.budget import Allowance, Budget
+from easy_debug.analysis.judging.ruling import Measurement, Ruling
+from easy_debug.tensors.dense import blocks
+from easy_debug.tensors.difference import Basis, Difference
+from easy_debug.tensors.fingerprint import WIDTH
+
+# Correct outputs were measured to jump by up to 2x over the errors that reach them, and faulty ones by 4.4x or more.
+JUMP = 3.0
+# The largest error of a single element may be this many limits of the largest element.
+PEAK = 8.0
+# A sketch has 256 samples of a matrix's error, but 16 of a vector's. The other estimates are rougher still.
+_SKETCH_OF_MATRIX, _SKETCH_OF_VECTOR, _ROUGH_ESTIMATE = 1.1, 1.5, 3.0
+# Rows of a tensor resemble each other, so however many there are, this share of an error may lie along it.
+_ALONG_BY_CHANCE, _DEVIATIONS = 0.4, 4.0
+# The share of a limit that was seen to lie along a few huge elements, and that of a slope which the median must have.
+_ALONG_IF_FEW, _SHARED, _MOST_BLOCKS = 0.6, 0.7, 4
+# A slope says nothing of fewer elements, or of two sides that have little in common.
+_ENOUGH_FOR_SLOPE, _MOST_SCATTER = 32, 0.3
+# Of the error that comes in, at most so many times the scatter may have gone into the slope.
+_MOST_HIDDEN = 3.0
+
+
+def margin_of(measured: Measurement) -> float:
+    difference = measured.difference
+    if difference.basis is not Basis.SKETCH:
+        return _ROUGH_ESTIMATE if difference.is_estimate else 1.0
+    columns = (measured.fit[1].shape or (1,))[-1] or 1
+    return _SKETCH_OF_MATRIX if min(difference.size // columns, columns) >= WIDTH else _SKETCH_OF_VECTOR
+
+
+def by_norm(difference: Difference, budget: Budget, scale: float | None = None) -> Ruling:
+    """`scale` is the norm that the error is relative to, where that is more than the baseline's."""
+    if not scale or scale <= difference.norm:
+        error, cancellation = difference.error, 1.0
+    else:
+        error, cancellation = difference.distance / scale, scale / difference.norm if difference.norm else math.inf
+    return Ruling(Test.ERROR if error > budget.limit else None, error, budget, cancellation)
+
+
+def by_element(ruling: Ruling, difference: Difference, incoming_peak: float = 0.0) -> Ruling:
+    """One wrong element in a large tensor hardly moves its norm."""
+    if ruling.failed or difference.pair is None or not ruling.error:
+        return ruling
+    limit, rms = ruling.limit, difference.distance / ruling.error / math.sqrt(difference.size)
+    if difference.largest <= JUMP * incoming_peak * max(difference.peak, rms):
+        return ruling
+    stands_out = difference.largest > PEAK * limit * max(difference.peak, rms)
+    # Rounding touches most elements. Where it has not, each can be judged by its own size.
+    is_rare = 100 * difference.unequal <= difference.size
+    if stands_out or (is_rare and difference.largest > 2 * limit * max(abs(difference.pair[1]), rms)):
+        ruling.failed = Test.ELEMENT
+    return ruling
+
+
+def _median_slope(measured: Measurement) -> float:
+    source, baseline = measured.values()
+    boxes, slopes = list(blocks(baseline.shape)), []
+    for box in boxes[:: len(boxes) // _MOST_BLOCKS + 1]:
+        a, b = source.read(box).ravel(), baseline.read(box).ravel()
+        with np.errstate(all="ignore"):
+            ratios = ((a - b) / b).real
+        slopes.append(ratios[np.isfinite(ratios)])
+    return float(np.median(np.concatenate(slopes))) if any(map(len, slopes)) else 0.0
+
+
+def _may_show_slope(ruling: Ruling, measured: Measurement) -> bool:
+    difference = measured.difference
+    if difference.size < _ENOUGH_FOR_SLOPE or (difference.is_estimate and measured.dims < 2):
+        return False
+    # Where terms cancel so far that their rounding is all there is, that may well be alike on both sides.
+    is_all_rounding = ruling.cancellation > 1 and ruling.cancellation * ruling.limit > 1
+    return not is_all_rounding and difference.scatter <= _MOST_SCATTER * abs(1 + difference.slope)
+
+
+def by_slope(ruling: Ruling, measured: Measurement, budget: Budget, incoming: float = 0.0) -> Ruling:
+    """Rounding does not lie along the value, so a wrong scale shows far below it."""
+    difference = measured.difference
+    slope = abs(difference.slope)
+    if ruling.failed or slope <= budget.limit or not _may_show_slope(ruling, measured):
+        return ruling
+    # A tensor of low rank has only about as many independent numbers as its longest dim.
+    independent = max(*measured.fit[1].shape, math.sqrt(difference.size))
+    chance = max(_ALONG_BY_CHANCE, _DEVIATIONS / math.sqrt(min(independent, difference.slope_samples or math.inf)))
+    scatter = max(difference.scatter * margin_of(measured), min(incoming, _MOST_HIDDEN * difference.scatter))
+    budget.allow(Allowance.SCATTER, scatter * (chance + scatter))
+    # A few huge elements, as trained models have, may carry a slope that the others do not share.
+    if difference.is_estimate:
+        budget.allow(Allowance.FEW_LARGE, _ALONG_IF_FEW * ruling.limit / ruling.budget.margin)
+    if slope > budget.limit and (difference.is_estimate or _median_slope(measured) / difference.slope >= _SHARED):
+        ruling.failed, ruling.found, ruling.allowed = Test.SLOPE, difference.slope, budget
+    return ruling

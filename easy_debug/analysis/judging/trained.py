@@ -1,0 +1,129 @@
+"""Rules on what training changes from step to step: weights, and an optimizer's moments."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from easy_debug.analysis.findings.evidence import Test
+from easy_debug.analysis.judging import holding
+from easy_debug.analysis.judging.budget import Allowance, Budget
+from easy_debug.analysis.judging.computed import GRADIENT_JUMP
+from easy_debug.analysis.judging.facts import Facts
+from easy_debug.analysis.judging.holding import JUMP, PEAK
+from easy_debug.analysis.judging.ruling import Measurement, Ruling
+from easy_debug.analysis.judging.update_audit import Audit
+from easy_debug.analysis.measuring.measure_pair import Task, run_task
+from easy_debug.tensors import dtypes
+from easy_debug.tensors.difference import Difference
+
+# A gradient with a larger relative error is all rounding.
+_ALL_ROUNDING = 0.5
+# The errors of successive updates lie along each other, as momentum repeats them. So these are not independent.
+_EARLIER_GROWTH = 1.5
+# In units of the longest move: the elements that step the other way, and how far one of them may be off.
+_FLIPS, _ONE_FLIP = 4.0, 2.5
+# Part of a vector may be all rounding while its gradient agrees as a whole, as the keys' third of a fused bias is.
+_SHARE_OF_VECTOR = 1.2
+# By how much the two updates may differ in length. Rounding turns an update, and hardly stretches it.
+_LENGTH_OF_MATRIX, _LENGTH_OF_VECTOR = 0.25, 0.45
+# An update that is this small against its weight is not worth reading both weights again.
+_NEGLIGIBLE = 1e-6
+
+
+class History(NamedTuple):
+    before: Measurement
+    # The largest relative error of its gradients so far, and whether they were compared or that is assumed.
+    gradient_error: float
+    is_gradient_known: bool
+    is_adaptive: bool
+    audit: Audit | None
+
+
+def one_rounding(facts: Facts, margin: float = 1.0) -> Budget:
+    """The noise of a half dtype is its largest rounding. That of a wider one is an average, as it holds long sums."""
+    is_half = facts.storage > dtypes.noise("float32")
+    return Budget(margin=margin).allow(Allowance.ONE_ROUNDING, facts.storage * (1 if is_half else JUMP))
+
+
+def _share_of_update(history: History, dims: int) -> float:
+    """Return how much of an update may come out differently."""
+    if not (history.is_adaptive and history.gradient_error):
+        return min(JUMP * history.gradient_error, 2.0)
+    # Adam takes a full step in the direction of a gradient's sign, however small the gradient.
+    share = min(JUMP * math.sqrt(history.gradient_error), 2.0)
+    return max(share, _SHARE_OF_VECTOR) if dims < 2 else share
+
+
+def _moves(now: Measurement, before: Measurement) -> list[Difference]:
+    """Return how the source's and the baseline's weight have changed, if both can be told."""
+    if [side.shape for side in before.fit] != [side.shape for side in now.fit]:
+        return []
+    moves = [run_task(Task([sides])).difference for sides in zip(now.fit, before.fit)]
+    return [] if None in moves else moves  # type: ignore[return-value]
+
+
+def _by_length(ruling: Ruling, now: Measurement, moves: list[Difference], facts: Facts) -> Ruling:
+    shorter, longer = sorted(move.distance for move in moves)
+    share = _LENGTH_OF_MATRIX if now.dims > 1 else _LENGTH_OF_VECTOR
+    budget = Budget(margin=max(holding.margin_of(now._replace(difference=move)) for move in moves))
+    budget.allow(Allowance.UPDATE, share)
+    # A half dtype swallows a small update, and doubles one of half its spacing.
+    swallowed = facts.storage * now.difference.norm / (longer or 1)
+    if not ruling.failed and longer - shorter > (budget.limit + swallowed) * longer:
+        found = moves[0].distance / moves[1].distance if moves[1].distance else math.inf
+        ruling.failed, ruling.found, ruling.allowed = Test.UPDATE_LENGTH, found, budget
+    return ruling
+
+
+def _by_update(now: Measurement, facts: Facts, history: History, budget: Budget) -> Ruling:
+    difference, earlier, moves = now.difference, history.before.difference, _moves(now, history.before)
+    if not moves:
+        return holding.by_norm(difference, budget)
+    # A gradient that is all rounding moves the two sides by different amounts.
+    is_erratic = history.gradient_error > _ALL_ROUNDING or (
+        now.dims < 2 and bool(history.gradient_error) and not history.is_gradient_known
+    )
+    move = max(moves, key=lambda move: move.distance) if is_erratic else moves[1]
+    longest = move.distance / math.sqrt(move.size) if move.is_estimate else move.largest
+    share, size = _share_of_update(history, now.dims), difference.norm or difference.distance
+    budget.allow(Allowance.UPDATE, (share + JUMP * facts.arithmetic) * move.distance / size)
+    may_flip = history.is_adaptive and bool(history.gradient_error)
+    budget.allow(Allowance.SIGN_FLIPS, may_flip * _FLIPS * longest / size)
+    ruling = holding.by_norm(difference, budget, size)
+    for_one = 2 * earlier.largest + (_ONE_FLIP if may_flip else min(PEAK * share, _ONE_FLIP)) * longest
+    if not ruling.failed and difference.largest > for_one + PEAK * JUMP * facts.storage * difference.peak:
+        ruling.failed = Test.ELEMENT
+    if history.audit or is_erratic:
+        return ruling
+    slope = one_rounding(facts).allow(Allowance.EARLIER_STEPS, JUMP * abs(earlier.slope))
+    slope.allow(Allowance.GRADIENTS, JUMP * history.gradient_error * move.distance / size)
+    return holding.by_slope(_by_length(ruling, now, moves, facts), now, slope)
+
+
+def rule_on_weight(now: Measurement, facts: Facts, history: History) -> Ruling:
+    """A weight may differ by what it differed before, and by what rounding did to its update."""
+    difference, earlier, audit = now.difference, history.before.difference, history.audit
+    budget = one_rounding(facts, holding.margin_of(now))
+    budget.allow(Allowance.EARLIER_STEPS, _EARLIER_GROWTH * earlier.distance / (difference.norm or math.inf))
+    ruling = holding.by_element(holding.by_norm(difference, budget), difference)
+    if audit and not audit.agrees:
+        ruling.failed, ruling.found = Test.UPDATE, audit.share
+    elif ruling.failed or (
+        audit is None and difference.distance > earlier.distance + _NEGLIGIBLE * difference.norm
+    ):
+        ruling = _by_update(now, facts, history, budget)
+        ruling.by_update = True
+    return ruling
+
+
+def rule_on_moment(now: Measurement, facts: Facts, gradient_error: float, earlier_error: float) -> Ruling:
+    """A moment sums or squares gradients, and those of successive steps may cancel."""
+    budget = Budget(margin=holding.margin_of(now)).allow(Allowance.ARITHMETIC, GRADIENT_JUMP * facts.storage)
+    budget.allow(Allowance.GRADIENTS, 2 * GRADIENT_JUMP * gradient_error)
+    budget.allow(Allowance.EARLIER_STEPS, _EARLIER_GROWTH * earlier_error)
+    ruling = holding.by_norm(now.difference, budget)
+    ruling.by_update = True
+    if gradient_error > _ALL_ROUNDING:
+        ruling.failed = None
+    return ruling

@@ -1,0 +1,156 @@
+"""Recomputes each side's update on the sampled elements, from its own gradient and moments.
+
+The gradient's rounding drops out of that. No class of optimizer is trusted: a formula counts only if it gives one
+side's update, and then the other side's must follow it too.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from easy_debug.analysis.judging.ruling import Measurement
+from easy_debug.analysis.judging.update_formulas import FORMULAS, Formula, Given, Settings
+from easy_debug.analysis.matching.pair import Pair
+from easy_debug.analysis.matching.step_of_one_run import Side, Sides
+from easy_debug.analysis.resharding.assembly import Assembly
+from easy_debug.base.errors import DamagedError
+from easy_debug.schema.layouts import FlatShard, MeshShard
+from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.record import MASTER, STEP_COUNTER, Site
+from easy_debug.schema.roles import Role
+from easy_debug.tensors import dtypes, samples
+
+# Fused kernels compute 1 - beta**step in float32, which is off by 6e-5. Half moments are rounded after each op.
+_LEAST_SLACK, _ROUNDINGS_OF_MOVE = 3e-4, 8.0
+# A weight is rounded when it decays and when it steps, and one that follows a master was rounded before.
+_ROUNDINGS_OF_WEIGHT = 2.0
+
+
+class Audit(NamedTuple):
+    agrees: bool
+    # Of the move that the formula gives, the share that the side which does not follow it has made.
+    share: float = 1.0
+
+
+class _Update(NamedTuple):
+    given: Given
+    after: np.ndarray
+    # What rounding the weight explains in each element, and the relative rounding of the move.
+    rounding: np.ndarray
+    slack: float
+
+    @property
+    def moments(self) -> set[str]:
+        return {key for key, values in self.given.state.items() if key != STEP_COUNTER and values.any()}
+
+    def follows(self, formula: Formula, settings: Settings) -> bool:
+        try:
+            move = formula(self.given, settings)
+        except (KeyError, ArithmeticError):
+            return False
+        return bool(
+            (np.abs(self.after - self.given.weight - move.by) <= self.rounding + self.slack * move.size).all()
+        )
+
+    def share_made(self, formula: Formula, settings: Settings) -> float:
+        by = formula(self.given, settings).by
+        return float(np.dot(self.after - self.given.weight, by) / (np.dot(by, by) or np.nan))
+
+
+def _whole_shape(leaf: Leaf) -> tuple[int, ...]:
+    return leaf.layout.whole_shape if isinstance(leaf.layout, (MeshShard, FlatShard)) else leaf.shape
+
+
+def _leaves(side: Side, rank: int, role: Role, name: str) -> dict[str, Leaf]:
+    records = side.by_rank.get(rank, {})
+    # A weight that was updated twice in a step moved by the sum.
+    stored = None if Site(role, name, call=1) in records else records.get(Site(role, name))
+    return {leaf.path: leaf for leaf in stored.leaves} if stored else {}
+
+
+def _update_on(side: Side, rank: int, pair: Pair, after: Leaf) -> _Update | None:
+    """`side` is of the step that made the update. None if the rank lacks something."""
+    name, state = pair.site.name, _leaves(side, rank, Role.OPTIMIZER_STATE, pair.site.name)
+    master, counter = state.pop(MASTER, None), state.pop(STEP_COUNTER, None)
+    before = master if pair.leaf == MASTER else _leaves(side, rank, Role.PARAM, name).get("")
+    gradient = _leaves(side, rank, Role.GRAD, name).get("")
+    if before is None or gradient is None:
+        return None
+    leaves = [after, before, gradient, *state.values()]
+    if any(leaf.samples is None or _whole_shape(leaf) != _whole_shape(after) for leaf in leaves):
+        return None
+    positions, values = zip(*map(samples.decode, leaves))
+    if any(where is not positions[0] for where in positions):
+        shared = functools.reduce(np.intersect1d, positions)
+        values = tuple(each[np.isin(where, shared)] for where, each in zip(positions, values))
+    moments = dict(zip(state, values[3:]))
+    if counter is not None:
+        moments[STEP_COUNTER] = np.array([counter.inline_value() if counter.value else counter.stats.norm or 0])
+    unit, smallest = dtypes.rounding(after.dtype)
+    rounding = _ROUNDINGS_OF_WEIGHT * (unit * np.maximum(np.abs(values[0]), np.abs(values[1])) + smallest)
+    slack = max(_LEAST_SLACK, *(_ROUNDINGS_OF_MOVE * dtypes.rounding(leaf.dtype)[0] for leaf in leaves[2:]))
+    return _Update(Given(values[1], values[2], moments), values[0], rounding, slack) if len(values[0]) else None
+
+
+def _updates(side: Side, pair: Pair, whole: Assembly, variant: int) -> list[_Update]:
+    """Return one for each shard. Under ZeRO a replica has the moments of only some weights."""
+    copies = {id(copy): copy for copy in (tile.copy(variant) for tile in whole.tiles)}.values()
+    found = (
+        next(filter(None, (_update_on(side, rank, pair, copy.stored.leaf) for rank in copy.ranks)), None)
+        for copy in copies
+    )
+    return list(filter(None, found))
+
+
+def _groups(side: Side) -> Iterator[dict[str, float]]:
+    """Yield the settings of each group of each optimizer."""
+    for site, stored in (item for records in side.by_rank.values() for item in records.items()):
+        if site.role is Role.OPTIMIZER:
+            groups: dict[str, dict[str, float]] = {}
+            for leaf in stored.leaves:
+                number, _, key = leaf.path.partition(".")
+                groups.setdefault(number, {})[key] = leaf.inline_value() if leaf.value else leaf.stats.norm or 0.0
+            yield from groups.values()
+
+
+class UpdateAudit:
+    """Of the update that one step made."""
+
+    def __init__(self, sides: Sides):
+        self._sides = sides
+
+    @functools.cached_property
+    def _candidates(self) -> list[tuple[Formula, Settings]]:
+        distinct = {tuple(group.items()): group for side in self._sides for group in _groups(side)}
+        return list(itertools.product(FORMULAS, distinct.values()))
+
+    def of(self, pair: Pair, measured: Measurement) -> Audit | None:
+        """Return None if no formula gives either side's update, or the sides cannot be held to the same one."""
+        try:
+            both = [
+                _updates(side, pair, *its) for side, its in zip(self._sides, zip(measured.fit, measured.variants))
+            ]
+        except DamagedError:  # The index's checksums report that.
+            return None
+        if not all(both):
+            return None
+        one_sided = None
+        with np.errstate(all="ignore"):
+            for candidate in self._candidates:
+                strays = [[update for update in side if not update.follows(*candidate)] for side in both]
+                if not any(strays):
+                    return Audit(True)
+                if not all(strays) and one_sided is None:
+                    one_sided = max(strays, key=len)[0], candidate
+            if one_sided is None or both[0][0].moments != both[1][0].moments:
+                return None
+            stray, candidate = one_sided
+            try:
+                return Audit(False, stray.share_made(*candidate))
+            except KeyError:
+                return None
