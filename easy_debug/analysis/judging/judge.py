@@ -258,7 +258,12 @@ class Judge:
             is_adrift |= ruling.error > (ceiling if is_forward and not is_measured else _HALVED)
         if is_adrift and not self.drifted:
             self.drifted, self.drifted_at = True, pair.step
-        if self.drifted and facts.nature not in (Nature.SETTING, Nature.STORED):
+        # A side's update is recomputed from its own gradient, however far that is from the other's.
+        if (
+            self.drifted
+            and facts.nature not in (Nature.SETTING, Nature.STORED)
+            and ruling.failed is not Test.UPDATE
+        ):
             ruling.failed, ruling.drifted = None, True
 
     def _effect_of_weight(self, pair: Pair, difference: Difference) -> float:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from easy_debug.analysis.judging.facts import GRADIENTS, Facts, Nature, nature_of_role, noise_of
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.matching.step_of_one_run import Origin, Origins
+from easy_debug.analysis.matching.supplements import FITTED_BY_TRIAL
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role
@@ -112,8 +113,8 @@ class Lineage:
             for each in filter(None, map(self._known, earlier)):
                 carried.add(each)
             carried.is_from_gradient |= site.role is Role.LOSS
-            # The terms of a gradient are not compared, because their sum is.
-            carried.has_unseen |= not site.role.traits.is_term
+            # A loss and the terms of a gradient are judged by the gradients that they lead to.
+            carried.has_unseen |= site.role not in FITTED_BY_TRIAL
             self._passed_through[id(leaf)] = carried
             waiting.pop()
         return self._passed_through[id(start.leaf)]

@@ -13,6 +13,7 @@ from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.matching.supplements import FITTED_BY_TRIAL
 from easy_debug.analysis.options import Options
 from easy_debug.base.text import some
+from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role
 from easy_debug.tensors.difference import Basis, Difference
 from easy_debug.tensors.torch_tensors import META_PREFIX
@@ -49,6 +50,8 @@ class Tally:
         self.judge = Judge(options)
         # The roles of which anything has been judged.
         self.roles: set[Role] = set()
+        # The last step in which each role and each site was judged.
+        self.last_judged: dict[Role | Site, int | None] = {}
         self._remarks: dict[str, dict[str, None]] = {}
         self._unjudged: dict[str, dict[str, None]] = {}
         self._left_out: dict[str, dict[str, None]] = {}
@@ -65,7 +68,10 @@ class Tally:
 
     def finish(self) -> None:
         if self._left_out:
-            reasons = (f"{', '.join(phases)} ({reason})" for reason, phases in self._left_out.items())
+            by_phases: dict[str, list[str]] = {}
+            for reason, phases in self._left_out.items():
+                by_phases.setdefault(", ".join(phases), []).append(reason)
+            reasons = (f"{phases} ({', or '.join(reasons)})" for phases, reasons in by_phases.items())
             self.outcome.notes.append(f"not compared: {'; '.join(reasons)}")
         for text, places in self._unjudged.items():
             self.outcome.cannot_judge(f"{some(list(places), 2)}: {text}")
@@ -95,6 +101,7 @@ class Tally:
         if not judged:
             return None
         self.roles.add(pair.role)
+        self.last_judged[pair.role] = self.last_judged[pair.site] = pair.step
         self.outcome.compared += (
             len(judged) if pair.recipes else sum(len(one.measured.fit[0].ranks) for one in judged)
         )
@@ -156,8 +163,8 @@ class Tally:
                 "fingerprints without a digest cannot show that the bits are equal", pair.place, unjudged=True
             )
         elif basis is Basis.NORM:
-            self.remark("only the norm could be judged", pair.place)
+            self.remark("only its norm could be compared; record it at level tensor", pair.place, unjudged=True)
         elif basis is Basis.SUMS:
-            self.remark("only the norm and column sums could be judged", pair.place)
+            self.remark("only the norm and sums could be judged", pair.place)
         if basis is not Basis.STATS and _ESTIMATES not in self.outcome.notes:
             self.outcome.notes.append(_ESTIMATES)

@@ -104,6 +104,16 @@ def _is_varied(leaves: BothLeaves) -> bool:
     return len({placed.leaf.signature for side in leaves for placed in side}) > 2
 
 
+def _has_false_replicas(built: Fit, fit: BothRecipes) -> bool:
+    """Pieces that differ among themselves on both sides are no replicas, though some of them may pair well."""
+    if min(side.variants for side in built) > 1:
+        return True
+    return any(
+        side.variants > 1 and len(own.groups) > 1 and own.outer.how is How.SAME and other.outer.how is not How.SAME
+        for side, own, other in zip(built, fit, fit[::-1])
+    )
+
+
 def _say_why_unaligned(pair: Pair, sides: Sides, leaves: BothLeaves, options: list[list[Recipe]]) -> None:
     is_partial = any(side.is_partial for side in sides)
     if not is_partial and all(ways and all(recipe.is_certain for recipe in ways) for ways in options):
@@ -206,8 +216,7 @@ class Fitter:
         if siblings_agree(sides[Which.SOURCE], site, path):
             pair.evidence.append(SiblingsAgree())
         trials = [(_built(fit, sides, scale), fit) for fit in fits for scale in scales]
-        # Pieces that differ among themselves on both sides are no replicas, though some of them pair well.
-        trials = [(built, fit) for built, fit in trials if min(side.variants for side in built) == 1] or trials
+        trials = [trial for trial in trials if not _has_false_replicas(*trial)] or trials
         pair.tasks = [Task([built for built, _ in trials], self.options.bounds, noise)]
         pair.recipes = [fit for _, fit in trials]
         if any(side.is_partial for side in sides) and (site.role in PASS_ROLES or site.role.traits.freeform):

@@ -15,6 +15,7 @@ from easy_debug.analysis.resharding import assembly
 from easy_debug.analysis.resharding.assembly import Assembly
 from easy_debug.base.selection import unpack_numbers
 from easy_debug.schema.layouts import FlatShard, Layout, MeshShard, Partial, Replicated, Shard
+from easy_debug.schema.leaf import Use
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.read_values import StoredLeaf
 from easy_debug.tensors.shards import Positions
@@ -320,7 +321,9 @@ def recipes(pieces: Sequence[Piece], role: Role, label: str, was_replicated: boo
     """Return the ways worth trying, likeliest first. `label` is the leaf's name and path."""
     leaf = pieces[0].stored.leaf
     # A gradient that was never reduced is the sum or mean of the ranks', and must not pass as that.
-    is_reduced = role.traits.reduced or was_replicated or (role is Role.DUMP and _LIKE_A_PARAMETER.search(label))
+    # A name only ever makes the verdict stricter.
+    is_of_parameter = leaf.use in (Use.GRADIENT, Use.WEIGHT) if leaf.use else _LIKE_A_PARAMETER.search(label)
+    is_reduced = role.traits.reduced or was_replicated or (role is Role.DUMP and is_of_parameter)
     may_be_terms = not is_reduced and (leaf.is_tensor or leaf.dtype in ("int", "float"))
     along = How.CONCATENATED if role.traits.reduced else How.BATCH
     ways = []

@@ -170,6 +170,10 @@ class ValueMismatch(CompareRule):
             finding.cause, needed = Cause.DATA, set()
         elif pair.role is Role.OPTIMIZER and pair.leaf.rpartition(".")[2] == "lr":
             finding.cause = Cause.LEARNING_RATE
+        if not self._were_compared(pair, needed):
+            finding.cause = None
+            finding.evidence.append(FirstDifference(inputs_agreed=False))
+            return
         if (other_call := self._other_calls.get(pair.site)) and other_call[0] == pair.step:
             finding.evidence.append(other_call[1])
             return
@@ -177,4 +181,15 @@ class ValueMismatch(CompareRule):
         if pair.role.traits.gradient and len(skipping) == 1:
             finding.evidence.append(OneSideSkipped(skipping[0]))
             return
-        finding.evidence.append(FirstDifference(inputs_agreed=needed <= self.comparison.tally.roles))
+        finding.evidence.append(FirstDifference(inputs_agreed=True))
+
+    def _were_compared(self, pair: Pair, roles: set[Role]) -> bool:
+        """Whether this step has compared what a value is made from, which must have these roles."""
+        if not roles:
+            return True
+        tally = self.comparison.tally
+        needed = [*roles, pair.site._replace(role=Role.INPUT)] if pair.role is Role.OUTPUT else roles
+        if any(tally.last_judged.get(each) != pair.step for each in needed):
+            return False
+        got = tally.judge.incoming(pair)
+        return not (self.options.filters_names if got is None else got.has_unseen)

@@ -28,7 +28,7 @@ _FIRST_DIFFERENCE: dict[Cause | None, str] = {
 @lines.register
 def _first_difference(evidence: facts.FirstDifference, subject: Subject) -> list[str]:
     if not evidence.inputs_agreed:
-        return ["nothing that was recorded before it differed"]
+        return ["nothing that was compared before it differed"]
     if subject.finding.site.role is Role.BUFFER:
         return ["this buffer already differed when the step began"]
     if subject.finding.site.role is Role.OPTIMIZER_STATE:

@@ -44,7 +44,9 @@ def test_rounding_is_close():
 def test_a_module_is_said_to_have_got_equal_inputs_only_if_they_were_compared():
     outputs = [("output", "up")]
     report = ed.compare_runs(build("source", job(0, flow=outputs)), build("baseline", job(flow=outputs)))
-    assert report.first.details[-1] == "nothing that was recorded before it differed"
+    assert (
+        report.first.details[-1] == "nothing that was compared before it differed" and report.first.cause is None
+    )
 
 
 def test_what_follows_a_silenced_difference_is_given_no_cause():
