@@ -70,10 +70,10 @@ class OffSlope(Evidence):
 
 @dataclass
 class OffUpdate(Evidence):
-    """The weight did not move as its own gradient and moments say, or else not as far as the baseline's."""
+    """One side's weight did not move as its own gradient and moments say, or else not as far as the other's."""
 
     share: float
-    by_formula: bool
+    stray: Which | None
 
 
 @dataclass

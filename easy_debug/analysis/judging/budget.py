@@ -17,7 +17,7 @@ class Allowance(Enum):
     GRADIENTS = "errors of the gradients behind it", 2.0
     UNKNOWN_PRODUCERS = "earlier errors, as its producers are not known", 0.8
     EARLIER_STEPS = "errors of earlier steps", 2.0
-    LONG_SUM = "a long sum in a half dtype", 0.2
+    LONG_SUM = "a long sum in a half dtype on a CPU", 0.4
     KINKS = "elements that tip at a kink", 0.45
     OUTLYING_CHANNELS = "a few outlying channels", 1.0
     UPDATE = "what the gradient's error does to the update", math.inf

@@ -24,8 +24,8 @@ _INPUT_JUMP = 3.75
 _WEIGHT_JUMP = 6.0
 # A constant that is rounded scales all of a value alike. A product or a square doubles the slope that comes in.
 _OWN_SLOPE, _SLOPE_JUMP = 2.0, 2.5
-# Of the root of the number of terms, where a kernel adds them up in a half dtype.
-_LOST_IN_SUM = 0.5
+# Roundings for each term of a sum in a half dtype: they add up at random, until the sum swallows whole terms.
+_LOST_AT_RANDOM, _SWALLOWED = 0.5, 1 / 16
 # The share of elements that lie within an error of a kink is about that error. Each changes by most of itself.
 _TIPPED_PER_ERROR, _FEWEST_TIPPED, _TIPPED_ERROR = 4.0, 4, 10.0
 # Outlying channels are at most one in so many, in a vector of at least so many.
@@ -37,7 +37,7 @@ class Context(NamedTuple):
     # The errors that may have reached it, where its producers or their weights are not all known.
     guessed: Carried = Carried()
     earlier_steps: float = 0.0
-    # The norm that its terms have, if they may cancel, and how many go into each element.
+    # The norm that its terms have, if they may cancel, and how many a kernel may have added up in its own dtype.
     scale: float = 0.0
     terms: float = 0.0
     # What clipping by the global norm may have scaled it by.
@@ -60,7 +60,8 @@ def _budget(facts: Facts, context: Context, margin: float) -> Budget:
 
 def _long_sum(facts: Facts, context: Context) -> float:
     noise = max(facts.storage, context.got.noise)
-    return _LOST_IN_SUM * noise * math.sqrt(context.terms) if noise > dtypes.noise("float32") else 0.0
+    roundings = max(_LOST_AT_RANDOM * math.sqrt(context.terms), _SWALLOWED * context.terms)
+    return roundings * noise if noise > dtypes.noise("float32") else 0.0
 
 
 def _slope_budget(facts: Facts, context: Context) -> Budget:

@@ -19,7 +19,7 @@ def held_to(ruling: Ruling, difference: Difference, bounds: Bounds | None) -> li
     if test is None or test is Test.NONFINITE or difference.discrete:
         return []
     if test in (Test.UPDATE, Test.UPDATE_LENGTH):
-        return [OffUpdate(ruling.found, by_formula=test is Test.UPDATE)]
+        return [OffUpdate(ruling.found, ruling.stray)]
     if test is Test.SLOPE and ruling.allowed:
         return [OffSlope(ruling.found, ruling.allowed.limit), allowed(ruling.allowed)]
     limit = ruling.limit * (ruling.cancellation if difference.norm else 1.0)

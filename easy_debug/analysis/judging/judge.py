@@ -239,7 +239,9 @@ class Judge:
             scale = max(sibling, _TERMS_OF_GRADIENT * neighbours.typical_gradient(pair.role)) * math.sqrt(
                 difference.size
             )
-            terms = neighbours.output_of_owner(pair).size / difference.size
+            # Torch's kernels for accelerators add up in float32. Those for a CPU's norms and embeddings do not.
+            if any(side.leaf.device == "cpu" for side in measured.fit):
+                terms = neighbours.output_of_owner(pair).size / difference.size
             clipping = statistics.median(self._backward_slopes or [0.0])
         return computed.Context(got or _NOTHING, guessed, earlier_steps, scale, terms, clipping)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from easy_debug.analysis.findings.evidence import Test
+from easy_debug.analysis.findings.evidence import Test, Which
 from easy_debug.analysis.judging.budget import Budget
 from easy_debug.analysis.resharding.assembly import Fit, Whole
 from easy_debug.schema.leaf import Use
@@ -35,9 +35,10 @@ class Ruling:
     budget: Budget = field(default_factory=Budget)
     # How many times its own size that is, where its terms cancel.
     cancellation: float = 1.0
-    # Of a failed test of the slope or of the update: what was found, and the most that would have passed.
+    # Of a failed test of the slope or of the update: what was found, the most that would have passed, and on which side.
     found: float = 0.0
     allowed: Budget | None = None
+    stray: Which | None = None
     drifted: bool = False
     # Whether it was judged against its update, so that its relative error says little.
     by_update: bool = False

@@ -107,8 +107,8 @@ def rule_on_weight(now: Measurement, facts: Facts, history: History) -> Ruling:
     budget = one_rounding(facts, holding.margin_of(now))
     budget.allow(Allowance.EARLIER_STEPS, _EARLIER_GROWTH * earlier.distance / (difference.norm or math.inf))
     ruling = holding.by_element(holding.by_norm(difference, budget), difference)
-    if audit and not audit.agrees:
-        ruling.failed, ruling.found = Test.UPDATE, audit.share
+    if audit and audit.stray is not None:
+        ruling.failed, ruling.found, ruling.stray = Test.UPDATE, audit.share, audit.stray
     elif ruling.failed or (
         audit is None and difference.distance > earlier.distance + _NEGLIGIBLE * difference.norm
     ):

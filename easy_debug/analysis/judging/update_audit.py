@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from easy_debug.analysis.findings.evidence import Which
 from easy_debug.analysis.judging.ruling import Measurement
 from easy_debug.analysis.judging.update_formulas import FORMULAS, Formula, Given, Settings
 from easy_debug.analysis.matching.pair import Pair
@@ -32,8 +33,8 @@ _ROUNDINGS_OF_WEIGHT = 2.0
 
 
 class Audit(NamedTuple):
-    agrees: bool
-    # Of the move that the formula gives, the share that the side which does not follow it has made.
+    # The side that does not follow the formula, if one does not, and the share of the formula's move that it made.
+    stray: Which | None = None
     share: float = 1.0
 
 
@@ -66,6 +67,11 @@ def _whole_shape(leaf: Leaf) -> tuple[int, ...]:
     return leaf.layout.whole_shape if isinstance(leaf.layout, (MeshShard, FlatShard)) else leaf.shape
 
 
+def _is_term(leaf: Leaf) -> bool:
+    """Whether the optimizer has yet to add up the ranks' parts of it."""
+    return isinstance(leaf.layout, MeshShard) and any(cut.op for cut in leaf.layout.parsed_placements())
+
+
 def _leaves(side: Side, rank: int, role: Role, name: str) -> dict[str, Leaf]:
     records = side.by_rank.get(rank, {})
     # A weight that was updated twice in a step moved by the sum.
@@ -79,7 +85,7 @@ def _update_on(side: Side, rank: int, pair: Pair, after: Leaf) -> _Update | None
     master, counter = state.pop(MASTER, None), state.pop(STEP_COUNTER, None)
     before = master if pair.leaf == MASTER else _leaves(side, rank, Role.PARAM, name).get("")
     gradient = _leaves(side, rank, Role.GRAD, name).get("")
-    if before is None or gradient is None:
+    if before is None or gradient is None or _is_term(gradient):
         return None
     leaves = [after, before, gradient, *state.values()]
     if any(leaf.samples is None or _whole_shape(leaf) != _whole_shape(after) for leaf in leaves):
@@ -144,13 +150,14 @@ class UpdateAudit:
             for candidate in self._candidates:
                 strays = [[update for update in side if not update.follows(*candidate)] for side in both]
                 if not any(strays):
-                    return Audit(True)
+                    return Audit()
                 if not all(strays) and one_sided is None:
-                    one_sided = max(strays, key=len)[0], candidate
+                    which = Which.SOURCE if strays[Which.SOURCE] else Which.BASELINE
+                    one_sided = which, strays[which][0], candidate
             if one_sided is None or both[0][0].moments != both[1][0].moments:
                 return None
-            stray, candidate = one_sided
+            which, stray, candidate = one_sided
             try:
-                return Audit(False, stray.share_made(*candidate))
+                return Audit(which, stray.share_made(*candidate))
             except KeyError:
                 return None

@@ -188,7 +188,7 @@ class ValueMismatch(CompareRule):
         if not roles:
             return True
         tally = self.comparison.tally
-        needed = [*roles, pair.site._replace(role=Role.INPUT)] if pair.role is Role.OUTPUT else roles
+        needed: list[Role | Site] = [*roles, *[pair.site._replace(role=Role.INPUT)] * (pair.role is Role.OUTPUT)]
         if any(tally.last_judged.get(each) != pair.step for each in needed):
             return False
         got = tally.judge.incoming(pair)

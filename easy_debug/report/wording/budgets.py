@@ -36,12 +36,15 @@ def _off_slope(evidence: facts.OffSlope, subject: Subject) -> list[str]:
 @lines.register
 def _off_update(evidence: facts.OffUpdate, subject: Subject) -> list[str]:
     share = evidence.share
-    if not evidence.by_formula:
+    if evidence.stray is None:
         if math.isinf(share):
             return ["the last update changed it in the source, and not in the baseline"]
         return [f"the last update moved it {share:.2g} times as far as in the baseline"]
-    made = f": it made {share:.0%} of that move" if abs(share - 1) > 0.05 else ""
-    return [f"in one of the runs, it did not move as its gradient and moments say{made}"]
+    made = f": it made {round(100 * share)}% of that move" if abs(share - 1) > 0.05 else ""
+    stray = evidence.stray
+    return [
+        f"the {stray.other.noun}'s last update follows its gradient and moments, and the {stray.noun}'s does not{made}"
+    ]
 
 
 @lines.register
