@@ -28,7 +28,7 @@ class Process:
         self._recorder, self._log, self._calls, self._numbers = Recorder(self.writer, Settings()), None, 0, {}
         self._is_killed = False
 
-    def record(self, phase, name, value, placed=None, **fields):
+    def record(self, phase, name, value, placed=None, descent=None, **fields):
         """`value` is an array, a number, or a dict of them. `placed` is the layout that a shard itself tells."""
         record = Record(step=self.step, role=Role(phase), name=name, leaves=[], **fields)
         leaves = []
@@ -36,7 +36,7 @@ class Process:
             if isinstance(content, np.ndarray):
                 content = Dense(content, is_tensor=True)
                 content.layout = placed
-            leaves.append(Value(path, content))
+            leaves.append(Value(path, content, None, descent))
         self._recorder.put(self._recorder.capture(record, leaves))
 
     def event(self, event):

@@ -1,44 +1,60 @@
-"""The judge, on pairs that are built by hand."""
+"""The judge, on runs that are built by hand."""
+
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-from building import values
+from building import build, values
 
-from easy_debug.analysis.findings.evidence import Test as Held
-from easy_debug.analysis.judging.judge import Judge
-from easy_debug.analysis.judging.ruling import Measurement
-from easy_debug.analysis.matching.pair import Pair
-from easy_debug.analysis.measuring.measure_pair import Task, run_task
-from easy_debug.analysis.options import Options
-from easy_debug.analysis.resharding import assembly
-from easy_debug.schema.record import Site
-from easy_debug.schema.roles import Role
-from easy_debug.store.runs.read_values import StoredLeaf
-from easy_debug.tensors.dense import Dense
-from easy_debug.tensors.leaves import describe_leaf
+import easy_debug as ed
+from easy_debug.analysis.judging.budget import Allowance
+from easy_debug.capture.recording.recorder import Descent
+from easy_debug.schema.levels import Level
 
 X = values(64, 64)
+_runs = itertools.count()
 
 
-def off_by(error, value=X, dtype=np.float32):
-    return (value + error * np.sqrt(np.mean(value**2)) * values(*value.shape, seed=9)).astype(dtype)
+def off_by(error, value=X, dtype=np.float32, seed=9):
+    return (value + error * np.sqrt(np.mean(value**2)) * values(*value.shape, seed=seed)).astype(dtype)
 
 
-def rulings(*steps, noise=None, **flags):
-    """Each step is a list of a phase, a name, the source's value and the baseline's."""
-    options, ruled = Options.of(**flags), []
-    judge = Judge(options)
-    for step, rows in enumerate(steps):
-        pairs = []
-        for phase, name, *sides in rows:
-            fit = tuple(
-                assembly.single(StoredLeaf(describe_leaf("", Dense(x)), None, value=Dense(x)), 0) for x in sides
-            )
-            task = Task([fit], options.bounds)
-            pairs.append(Pair(step, Site(Role(phase), name), "", tasks=[task], results=[run_task(task)]))
-        judge.start_step(pairs)
-        ruled += [judge.rule(p, Measurement(p.tasks[0].fits[0], p.results[0].difference), noise) for p in pairs]
-    return ruled
+class Row(NamedTuple):
+    phase: str
+    name: str
+    source: Any
+    baseline: Any = X
+    # The positions in the step of the rows that it was computed from.
+    of: tuple = ()
+    kinked: bool = False
+
+
+def run_of(steps, side, level):
+    def script(process):
+        for number, row in enumerate(steps[process.step]):
+            descent = Descent(number + 1, tuple(earlier + 1 for earlier in row.of), (), row.kinked)
+            process.record(row.phase, row.name, getattr(row, side), descent=descent, level=Level(level))
+
+    return build(f"run{next(_runs)}", script, steps=len(steps))
+
+
+def compare(*steps, level="tensor", third=None, **flags):
+    noise = third and run_of(third, "source", level)
+    return ed.compare_runs(run_of(steps, "source", level), run_of(steps, "baseline", level), noise=noise, **flags)
+
+
+def wrong(*steps, **flags):
+    """Return the names of all findings."""
+    return [finding.name for finding in compare(*steps, detailed=True, **flags).findings]
+
+
+def chain(*errors, phase="output"):
+    return [Row(phase, str(at), off_by(error), of=(at - 1,) * bool(at)) for at, error in enumerate(errors)]
+
+
+def half(value):
+    return value.astype(np.float16)
 
 
 @pytest.mark.parametrize(
@@ -47,79 +63,213 @@ def rulings(*steps, noise=None, **flags):
 )
 def test_the_tolerance_follows_the_coarser_dtype(dtype, rounding, fault):
     exact = X.astype(np.float64)
-    assert not rulings([("output", "a", off_by(rounding, exact, dtype), exact)])[0].wrong
-    assert rulings([("output", "a", off_by(fault, exact, dtype), exact)])[0].wrong
+    assert not wrong([Row("output", "a", off_by(rounding, exact, dtype), exact)])
+    assert wrong([Row("output", "a", off_by(fault, exact, dtype), exact)])
 
 
 def test_an_error_may_grow_by_degrees_but_not_jump():
-    growing = [("output", str(depth), off_by(2e-5 * 2**depth), X) for depth in range(4)]
-    assert [ruling.wrong for ruling in rulings(growing)] == [False] * 4
-    assert [ruling.wrong for ruling in rulings([growing[0], growing[3]])] == [False, True]
+    assert compare(chain(2e-5, 4e-5, 8e-5, 16e-5)).ok
+    assert wrong(chain(2e-5, 16e-5)) == ["1"]
 
 
-def test_the_forward_error_of_one_step_does_not_excuse_the_next():
-    growing = [("output", str(depth), off_by(2e-5 * 2**depth), X) for depth in range(4)]
-    assert rulings(growing, growing[3:])[-1].wrong
+def test_what_merely_came_earlier_explains_nothing():
+    noisy = [Row("input", "", X), Row("output", "noisy", half(off_by(2e-3)), of=(0,))]
+    assert wrong([*noisy, Row("output", "beside", off_by(1e-3), of=(0,))]) == ["beside"]
+    assert not wrong([*noisy, Row("output", "after", off_by(1e-3), of=(1,))])
+
+
+def test_a_value_that_was_not_compared_hands_on_what_it_got():
+    rows = [*chain(2e-5, 6e-5, 7e-5), Row("output", "last", off_by(2e-4), of=(2,))]
+    assert compare(rows, exclude="^2$").ok and wrong(rows, exclude="^[012]$") == ["last"]
+
+
+def test_where_weights_are_compared_the_error_of_one_step_does_not_excuse_the_next():
+    weights = Row("param", "w", X)
+    rows = chain(2e-5, 6e-5, 16e-5)
+    assert wrong([*rows, weights], [rows[2]._replace(of=()), weights]) == ["2"]
 
 
 def test_a_gradient_may_differ_more_than_an_output():
-    assert rulings([("output", "a", off_by(6e-5), X)])[0].wrong
-    assert not rulings([("grad", "a.weight", off_by(6e-5), X)])[0].wrong
+    assert wrong([Row("output", "a", off_by(6e-5))]) and not wrong([Row("grad", "a.weight", off_by(6e-5))])
 
 
 def test_one_wrong_element_is_found_under_a_small_error():
     large = values(1024, 1024)
     changed = large.copy()
     changed[3, 4] += 0.01
-    (ruling,) = rulings([("output", "a", changed, large)])
-    assert ruling.wrong and ruling.test is Held.ELEMENT and ruling.error < ruling.limit
+    assert (
+        "rounding does not explain the worst element"
+        in compare([Row("output", "a", changed, large)]).first.message
+    )
 
 
-def test_a_bias_gradient_that_is_all_rounding_is_judged_by_its_weights():
-    bias = ("grad", "key.bias", 1e-8 * values(64, seed=1), 1e-8 * values(64, seed=2))
-    assert not rulings([("grad", "key.weight", X, X), bias])[1].wrong
-    assert rulings([bias])[0].wrong
+def test_a_bias_gradient_that_is_all_rounding_is_judged_by_its_own_modules_weights():
+    bias = Row("grad", "key.bias", 1e-8 * values(64, seed=1), 1e-8 * values(64, seed=2))
+    assert not wrong([Row("grad", "key.weight", X), bias]) and wrong([bias])
 
 
-@pytest.mark.parametrize(("tipped", "is_wrong"), [(2, False), (200, True)])
-def test_only_a_few_elements_may_tip_at_a_kink(tipped, is_wrong):
+@pytest.mark.parametrize("level", ["tensor", "fingerprint"])
+def test_a_wrong_scale_is_found_below_the_noise(level):
+    def scaled(factor):
+        return [*chain(2e-5, 6e-5, 1.5e-4), Row("output", "last", off_by(1.5e-4, X * np.float32(factor)), of=(2,))]
+
+    assert compare(scaled(1), level=level).ok
+    first = compare(scaled(1.00045), level=level).first
+    assert first.name == "last" and "too large along the baseline" in first.message
+
+
+def test_a_slope_that_only_a_few_huge_elements_carry_is_no_wrong_scale():
+    huge = X.copy()
+    huge[0, 0] = 1000
+    source = off_by(1e-5, huge)
+    source[0, 0] = 1000.4
+    assert compare(
+        [*chain(2e-5, 6e-5, 1.5e-4), Row("output", "last", source, huge, of=(2,)), Row("param", "w", X)]
+    ).ok
+
+
+def tipped(count, is_kinked=True):
     gradient = X.copy()
-    gradient.ravel()[:tipped] = 0
-    assert rulings([("output", "a", off_by(1e-6), X), ("grad_output", "a", gradient, X)])[1].wrong == is_wrong
+    gradient.ravel()[:count] = 0
+    return [Row("output", "a", off_by(1e-6)), Row("grad_output", "a", gradient, of=(0,), kinked=is_kinked)]
 
 
-@pytest.mark.parametrize(("update_error", "is_wrong"), [(1e-3, False), (0.5, True)])
-def test_a_weight_may_differ_by_what_rounding_did_to_its_update(update_error, is_wrong):
-    update = np.float32(0.1) * values(64, 64, seed=3)
-    before = [("param", "a.weight", X, X), ("grad", "a.weight", off_by(1e-5), X)]
-    after = [("param", "a.weight", X + off_by(update_error, update), X + update)]
-    ruling = rulings(before, after)[-1]
-    assert ruling.by_update and ruling.wrong == is_wrong
+def test_only_a_few_elements_may_tip_and_only_at_a_kink():
+    assert not wrong(tipped(2)) and wrong(tipped(200)) and wrong(tipped(2, is_kinked=False))
 
 
-def test_runs_that_have_drifted_far_apart_are_no_longer_judged():
-    ruled = rulings([("output", str(depth), off_by(2e-5 * 2**depth), X) for depth in range(14)])
-    assert not any(ruling.wrong for ruling in ruled) and ruled[-1].drifted and not ruled[4].drifted
+MOVE = np.float32(0.1) * values(64, 64, seed=3)
+
+
+def updated(source_move, gradient_error=1e-5):
+    return (
+        [Row("param", "a.weight", X), Row("grad", "a.weight", off_by(gradient_error))],
+        [Row("param", "a.weight", X + source_move, X + MOVE)],
+    )
+
+
+def test_a_weight_may_differ_by_what_rounding_did_to_its_update():
+    assert not wrong(*updated(off_by(3e-3, MOVE))) and wrong(*updated(off_by(0.5, MOVE)))
+
+
+def test_an_equal_gradient_explains_no_other_update():
+    assert wrong(*updated(off_by(3e-3, MOVE), gradient_error=0))
+
+
+def test_without_a_formula_an_update_is_judged_by_its_length():
+    def noisy(move):
+        return (
+            [Row("param", "w", X), *chain(2.5e-3, 8e-3, 0.02), Row("grad", "w", off_by(0.1), of=(3,))],
+            [Row("param", "w", X + move, X + MOVE)],
+        )
+
+    flags = {"tolerance": r"^\d$=0.03"}
+    assert compare(*noisy(off_by(0.3, MOVE)), **flags).ok
+    assert "moved it 0.5 times as far" in compare(*noisy(MOVE / 2), **flags).first.message
+
+
+def test_a_difference_that_was_a_finding_does_not_become_rounding():
+    step = [Row("param", "w", off_by(1e-3)), Row("grad", "w", off_by(1e-5))]
+    assert wrong([Row("param", "w", X)], step, step, step) == ["w"] * 3
+
+
+def test_growth_from_tensor_to_tensor_has_a_ceiling_that_is_lower_without_weights():
+    growing = chain(*(2e-5 * 2**depth for depth in range(12)))
+    for rows, fine in (([], 4), ([Row("param", "w", X)], 9)):
+        assert compare([*growing[:fine], *rows]).ok
+        assert compare([*growing[: fine + 1], *rows]).verdict == "inconclusive"
+
+
+def test_growth_from_step_to_step_has_a_ceiling():
+    steps = [[Row("dump", "x", off_by(1e-5 * (1 + step)))] for step in range(40)]
+    report = compare(*steps)
+    assert compare(*steps[:25]).ok and report.verdict == "inconclusive" and "could be judged" in report.warnings[0]
+
+
+def test_a_third_run_that_is_far_off_excuses_nothing():
+    report = compare([Row("output", "a", off_by(0.4))], third=[[Row("output", "a", off_by(0.5, seed=1))]])
+    assert report.verdict == "inconclusive"
+
+
+def test_a_third_run_does_not_hide_a_wrong_scale():
+    third = [[Row("output", "a", off_by(1e-2, seed=1))]]
+    assert compare([Row("output", "a", off_by(1e-2))], third=third).ok
+    assert not compare([Row("output", "a", off_by(1e-2, X * np.float32(1.02)))], third=third).ok
+
+
+@pytest.mark.parametrize("flags", [{"tolerance": "^0$=0.03"}, {"atol": 0.2}])
+def test_what_a_tolerance_lets_through_counts_as_incoming_error(flags):
+    assert compare(chain(0.02, 0.03), **flags).ok
+    assert wrong(chain(0.02, 0.2), **flags) == ["1"]
 
 
 @pytest.mark.parametrize(
     ("flags", "error", "is_wrong"),
-    [
-        ({"exact": True}, 1e-6, True),
-        ({"tolerance": "a=0.1"}, 1e-2, False),
-        ({"tolerance": "a=1e-7"}, 1e-6, True),
-        ({"atol": 0.1}, 1e-2, False),
-        ({"noise": 1e-2}, 2e-2, False),
-        ({"noise": 1e-2}, 5e-2, True),
-    ],
+    [({"exact": True}, 1e-6, True), ({"tolerance": "0=1e-7"}, 1e-6, True), ({"atol": 0.1}, 1e-2, False)],
 )
 def test_what_the_user_says_takes_the_place_of_the_dtype(flags, error, is_wrong):
-    assert rulings([("output", "a", off_by(error), X)], **flags)[0].wrong == is_wrong
+    assert bool(wrong(chain(error), **flags)) == is_wrong
 
 
 def test_no_tolerance_excuses_a_nan_or_another_integer():
-    rows = [("output", "a", np.where(X > 3, np.nan, X), X), ("output", "a", np.arange(9), np.arange(9) % 8)]
-    assert [ruling.test for ruling in rulings(rows, tolerance="a=9") if ruling.wrong] == [
-        Held.NONFINITE,
-        Held.EXACT,
-    ]
+    rows = [Row("output", "a", np.where(X > 3, np.nan, X)), Row("output", "b", np.arange(9), np.arange(9) % 8)]
+    assert wrong(rows, tolerance=".=9") == ["a", "b"]
+
+
+def test_a_detailed_report_shows_the_allowances_of_a_limit():
+    line = "the limit of 8.1e-05 is made of: errors of its inputs 7.5e-05, own arithmetic 3e-05"
+    assert line in str(compare(chain(2e-5, 1e-3), detailed=True)) and line not in str(compare(chain(2e-5, 1e-3)))
+    assert "nearest to its limit: output of 1" in str(compare(chain(2e-5, 7e-5), detailed=True))
+
+
+def changed(value, index, by):
+    value = value.copy()
+    value[index] += by
+    return value
+
+
+def along(slope, error, value=X):
+    return off_by(error, value * np.float32(1 + slope))
+
+
+VECTOR, ROWS = values(256), half(values(256, 256))
+NOISY = chain(2e-5, 6e-5, 1.5e-4)
+# For each allowance: the steps of a correct run that needs it, and its flags.
+NEEDS = {
+    Allowance.ARITHMETIC: ([chain(2e-5)], {}),
+    Allowance.ONE_ROUNDING: ([[Row("param", "w", half(X))]], {}),
+    Allowance.INPUTS: ([NOISY], {}),
+    Allowance.WEIGHTS: ([[Row("param", "w", half(X)), Row("output", "a", off_by(1e-3), of=(0,))]], {}),
+    Allowance.GRADIENTS: ([chain(6e-5, 1.5e-4, phase="grad_output")], {}),
+    Allowance.UNKNOWN_PRODUCERS: ([[row._replace(of=()) for row in NOISY]], {}),
+    Allowance.EARLIER_STEPS: ([[Row("dump", "x", off_by(error))] for error in (2e-5, 6e-5)], {}),
+    Allowance.LONG_SUM: (
+        [[Row("output", "a", ROWS, ROWS), Row("grad", "a.bias", off_by(0.016, VECTOR, np.float16), VECTOR)]],
+        {},
+    ),
+    Allowance.CLIPPING: ([[Row("grad", name, half(X * np.float32(1.003))) for name in "ab"]], {}),
+    Allowance.KINKS: ([tipped(2)], {}),
+    Allowance.OUTLYING_CHANNELS: (
+        [[Row("output", "a", off_by(1e-6)), Row("grad", "a.gain", changed(VECTOR, 7, 3e-3), VECTOR)]],
+        {},
+    ),
+    Allowance.UPDATE: (updated(off_by(8e-3, MOVE)), {}),
+    Allowance.SIGN_FLIPS: (updated(changed(MOVE, (0, 0), -2 * MOVE[0, 0])), {}),
+    Allowance.SCATTER: ([[*NOISY, Row("output", "last", along(6e-5, 2.5e-4), of=(2,))]], {}),
+    Allowance.FEW_LARGE: (
+        [[*NOISY, Row("output", "last", along(2.5e-4, 1e-4), of=(2,))]],
+        {"level": "fingerprint"},
+    ),
+    Allowance.THIRD_RUN: ([chain(1e-2)], {"third": [[Row("output", "0", off_by(1e-2, seed=1))]]}),
+    Allowance.TOLERANCE: ([chain(1e-2)], {"tolerance": "0=0.02"}),
+}
+
+
+@pytest.mark.parametrize("allowance", Allowance, ids=lambda allowance: allowance.name)
+def test_each_allowance_is_needed(allowance, monkeypatch):
+    steps, flags = NEEDS[allowance]
+    if allowance is Allowance.UPDATE:
+        monkeypatch.setattr(Allowance.SIGN_FLIPS, "ceiling", 0.0)
+    compare(*steps, **flags).assert_ok()
+    monkeypatch.setattr(allowance, "ceiling", 0.0)
+    assert not compare(*steps, **flags).ok

@@ -18,6 +18,7 @@ class Allowance(Enum):
     UNKNOWN_PRODUCERS = "earlier errors, as its producers are not known", 0.8
     EARLIER_STEPS = "errors of earlier steps", 2.0
     LONG_SUM = "a long sum in a half dtype on a CPU", 0.4
+    CLIPPING = "a rounded factor that clipping gives all gradients", 0.02
     KINKS = "elements that tip at a kink", 0.45
     OUTLYING_CHANNELS = "a few outlying channels", 1.0
     UPDATE = "what the gradient's error does to the update", math.inf
@@ -47,6 +48,3 @@ class Budget:
     def limit(self) -> float:
         """Errors of different origins are independent, so their squares add up."""
         return self.margin * math.hypot(*self.parts.values())
-
-    def copy(self) -> Budget:
-        return Budget(dict(self.parts), self.margin)

@@ -24,6 +24,8 @@ _INPUT_JUMP = 3.75
 _WEIGHT_JUMP = 6.0
 # A constant that is rounded scales all of a value alike. A product or a square doubles the slope that comes in.
 _OWN_SLOPE, _SLOPE_JUMP = 2.0, 2.5
+# Each norm, their norm, the quotient and the product are rounded.
+_ROUNDINGS_OF_CLIPPING = 4
 # Roundings for each term of a sum in a half dtype: they add up at random, until the sum swallows whole terms.
 _LOST_AT_RANDOM, _SWALLOWED = 0.5, 1 / 16
 # The share of elements that lie within an error of a kink is about that error. Each changes by most of itself.
@@ -40,8 +42,9 @@ class Context(NamedTuple):
     # The norm that its terms have, if they may cancel, and how many a kernel may have added up in its own dtype.
     scale: float = 0.0
     terms: float = 0.0
-    # What clipping by the global norm may have scaled it by.
-    clipping: float = 0.0
+    # The median slopes of the gradients behind it and beside it. Clipping by the global norm spreads both to all.
+    behind: float = 0.0
+    beside: float = 0.0
 
 
 def _budget(facts: Facts, context: Context, margin: float) -> Budget:
@@ -50,7 +53,7 @@ def _budget(facts: Facts, context: Context, margin: float) -> Budget:
     budget = Budget(margin=margin).allow(Allowance.ARITHMETIC, jump * max(facts.arithmetic, got.noise))
     budget.allow(Allowance.INPUTS, max(jump, _INPUT_JUMP) * got.inputs)
     budget.allow(Allowance.WEIGHTS, _WEIGHT_JUMP * got.weights)
-    budget.allow(Allowance.GRADIENTS, JUMP * max(got.gradients, context.clipping))
+    budget.allow(Allowance.GRADIENTS, JUMP * max(got.gradients, context.behind))
     if guessed.coarsest:
         forward = jump * max(guessed.inputs, guessed.weights, guessed.noise)
         budget.allow(Allowance.UNKNOWN_PRODUCERS, max(forward, JUMP * guessed.gradients))
@@ -69,9 +72,10 @@ def _slope_budget(facts: Facts, context: Context) -> Budget:
     got, is_gradient = context.got, facts.nature in GRADIENTS
     budget = Budget().allow(Allowance.ARITHMETIC, _OWN_SLOPE * max(facts.arithmetic, got.noise))
     budget.allow(
-        Allowance.GRADIENTS if is_gradient else Allowance.INPUTS, _SLOPE_JUMP * max(got.slope, context.clipping)
+        Allowance.GRADIENTS if is_gradient else Allowance.INPUTS, _SLOPE_JUMP * max(got.slope, context.behind)
     )
     budget.allow(Allowance.WEIGHTS, JUMP * got.weights)
+    budget.allow(Allowance.CLIPPING, min(_OWN_SLOPE * context.beside, _ROUNDINGS_OF_CLIPPING * facts.storage))
     if is_gradient:
         guessed = max(_OWN_SLOPE * context.guessed.noise, _SLOPE_JUMP * context.guessed.slope)
         budget.allow(Allowance.UNKNOWN_PRODUCERS, guessed)

@@ -83,8 +83,6 @@ class Lineage:
         self._of_site: dict[tuple[Site, str], Carried] = {}
         # Of leaves that were recorded and not compared, by their identity.
         self._passed_through: dict[int, Carried] = {}
-        # All that the step has shown so far, and that part of it of which no graph tells.
-        self.earlier, self.untraced = Carried(), Carried()
 
     def note(self, pair: Pair, carried: Carried) -> None:
         key = pair.site, pair.leaf
@@ -92,9 +90,6 @@ class Lineage:
             self._of_site[key].add(carried)
         else:
             self._of_site[key] = carried
-
-    def of_site(self, site: Site, leaf: str = "") -> Carried | None:
-        return self._of_site.get((site, leaf))
 
     def _known(self, origin: Origin) -> Carried | None:
         return self._of_site.get((origin.site, origin.leaf.path)) or self._passed_through.get(id(origin.leaf))

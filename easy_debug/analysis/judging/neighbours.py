@@ -79,6 +79,13 @@ class Neighbours:
         return self._typical.get(role, 0.0)
 
     @functools.cached_property
+    def common_slope(self) -> float:
+        """That of the median matrix among the parameters' gradients."""
+        gradients = (pair for pair, _ in self._matrices if self._nature(pair) is Nature.PARAMETER_GRADIENT)
+        slopes = [result.difference.slope for pair in gradients for result in pair.results if result.difference]
+        return abs(statistics.median(slopes)) if len(slopes) > 1 else 0.0
+
+    @functools.cached_property
     def _outputs(self) -> dict[str, list[Pair]]:
         outputs: dict[str, list[Pair]] = {}
         for pair in self._pairs:

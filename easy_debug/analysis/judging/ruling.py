@@ -42,6 +42,8 @@ class Ruling:
     drifted: bool = False
     # Whether it was judged against its update, so that its relative error says little.
     by_update: bool = False
+    # Whether the limit is the user's, or that of their third run.
+    by_user: bool = False
     would_pass_as: Use | None = None
 
     @property

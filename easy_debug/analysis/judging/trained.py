@@ -87,7 +87,7 @@ def _by_update(now: Measurement, facts: Facts, history: History, budget: Budget)
     move = max(moves, key=lambda move: move.distance) if is_erratic else moves[1]
     longest = move.distance / math.sqrt(move.size) if move.is_estimate else move.largest
     share, size = _share_of_update(history, now.dims), difference.norm or difference.distance
-    budget.allow(Allowance.UPDATE, (share + JUMP * facts.arithmetic) * move.distance / size)
+    budget.allow(Allowance.UPDATE, (share + JUMP * facts.storage) * move.distance / size)
     may_flip = history.is_adaptive and bool(history.gradient_error)
     budget.allow(Allowance.SIGN_FLIPS, may_flip * _FLIPS * longest / size)
     ruling = holding.by_norm(difference, budget, size)
@@ -117,11 +117,17 @@ def rule_on_weight(now: Measurement, facts: Facts, history: History) -> Ruling:
     return ruling
 
 
-def rule_on_moment(now: Measurement, facts: Facts, gradient_error: float, earlier_error: float) -> Ruling:
+def rule_on_first_sight(now: Measurement, facts: Facts, unseen: float) -> Ruling:
+    """`unseen` is the relative error that it may have gathered before."""
+    budget = one_rounding(facts, holding.margin_of(now)).allow(Allowance.EARLIER_STEPS, JUMP * unseen)
+    return holding.by_element(holding.by_norm(now.difference, budget), now.difference)
+
+
+def rule_on_moment(now: Measurement, facts: Facts, gradient_error: float, before: Measurement | None) -> Ruling:
     """A moment sums or squares gradients, and those of successive steps may cancel."""
     budget = Budget(margin=holding.margin_of(now)).allow(Allowance.ARITHMETIC, GRADIENT_JUMP * facts.storage)
     budget.allow(Allowance.GRADIENTS, 2 * GRADIENT_JUMP * gradient_error)
-    budget.allow(Allowance.EARLIER_STEPS, _EARLIER_GROWTH * earlier_error)
+    budget.allow(Allowance.EARLIER_STEPS, _EARLIER_GROWTH * before.difference.error if before else 0.0)
     ruling = holding.by_norm(now.difference, budget)
     ruling.by_update = True
     if gradient_error > _ALL_ROUNDING:

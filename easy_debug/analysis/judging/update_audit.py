@@ -38,25 +38,33 @@ class Audit(NamedTuple):
     share: float = 1.0
 
 
+class _Precision(NamedTuple):
+    """What rounding explains: a share of the weight, an amount near zero, and a share of the move."""
+
+    of_weight: float
+    least: float
+    of_move: float
+
+
 class _Update(NamedTuple):
     given: Given
     after: np.ndarray
-    # What rounding the weight explains in each element, and the relative rounding of the move.
-    rounding: np.ndarray
-    slack: float
+    precision: _Precision
 
     @property
     def moments(self) -> set[str]:
         return {key for key, values in self.given.state.items() if key != STEP_COUNTER and values.any()}
 
-    def follows(self, formula: Formula, settings: Settings) -> bool:
+    def follows(self, formula: Formula, settings: Settings, beside: _Precision | None = None) -> bool:
+        """`beside` is the precision to which the other side was seen to follow it."""
         try:
             move = formula(self.given, settings)
         except (KeyError, ArithmeticError):
             return False
-        return bool(
-            (np.abs(self.after - self.given.weight - move.by) <= self.rounding + self.slack * move.size).all()
-        )
+        of_weight, least, of_move = map(sum, zip(self.precision, beside)) if beside else self.precision
+        before, after = self.given.weight, self.after
+        rounding = of_weight * np.maximum(np.abs(before), np.abs(after)) + of_move * move.size
+        return bool((np.abs(after - before - move.by) <= rounding + least).all())
 
     def share_made(self, formula: Formula, settings: Settings) -> float:
         by = formula(self.given, settings).by
@@ -98,9 +106,9 @@ def _update_on(side: Side, rank: int, pair: Pair, after: Leaf) -> _Update | None
     if counter is not None:
         moments[STEP_COUNTER] = np.array([counter.inline_value() if counter.value else counter.stats.norm or 0])
     unit, smallest = dtypes.rounding(after.dtype)
-    rounding = _ROUNDINGS_OF_WEIGHT * (unit * np.maximum(np.abs(values[0]), np.abs(values[1])) + smallest)
     slack = max(_LEAST_SLACK, *(_ROUNDINGS_OF_MOVE * dtypes.rounding(leaf.dtype)[0] for leaf in leaves[2:]))
-    return _Update(Given(values[1], values[2], moments), values[0], rounding, slack) if len(values[0]) else None
+    precision = _Precision(_ROUNDINGS_OF_WEIGHT * unit, _ROUNDINGS_OF_WEIGHT * smallest, slack)
+    return _Update(Given(values[1], values[2], moments), values[0], precision) if len(values[0]) else None
 
 
 def _updates(side: Side, pair: Pair, whole: Assembly, variant: int) -> list[_Update]:
@@ -145,19 +153,25 @@ class UpdateAudit:
             return None
         if not all(both):
             return None
-        one_sided = None
         with np.errstate(all="ignore"):
+            followed = []
             for candidate in self._candidates:
-                strays = [[update for update in side if not update.follows(*candidate)] for side in both]
-                if not any(strays):
+                follows = [all(update.follows(*candidate) for update in side) for side in both]
+                if all(follows):
                     return Audit()
-                if not all(strays) and one_sided is None:
-                    which = Which.SOURCE if strays[Which.SOURCE] else Which.BASELINE
-                    one_sided = which, strays[which][0], candidate
-            if one_sided is None or both[0][0].moments != both[1][0].moments:
-                return None
-            which, stray, candidate = one_sided
-            try:
-                return Audit(which, stray.share_made(*candidate))
-            except KeyError:
-                return None
+                followed += [(candidate, Which(follows.index(False)))] if any(follows) else []
+            verdicts = [_held_to(*candidate, both, stray) for candidate, stray in followed]
+        return verdicts[0] if verdicts and None not in verdicts else None
+
+
+def _held_to(formula: Formula, settings: Settings, both: list[list[_Update]], stray: Which) -> Audit | None:
+    """A coarse dtype follows many formulas, so the other side is held to one only as closely."""
+    follower = both[stray.other][0]
+    has_moved = any((update.after != update.given.weight).any() for update in both[stray.other])
+    if not has_moved or follower.moments != both[stray][0].moments:
+        return None
+    update = next((each for each in both[stray] if not each.follows(formula, settings, follower.precision)), None)
+    try:
+        return None if update is None else Audit(stray, update.share_made(formula, settings))
+    except (KeyError, ArithmeticError):
+        return None

@@ -191,5 +191,5 @@ class ValueMismatch(CompareRule):
         needed: list[Role | Site] = [*roles, *[pair.site._replace(role=Role.INPUT)] * (pair.role is Role.OUTPUT)]
         if any(tally.last_judged.get(each) != pair.step for each in needed):
             return False
-        got = tally.judge.incoming(pair)
+        got = tally.judge.step.incoming(pair)
         return not (self.options.filters_names if got is None else got.has_unseen)
