@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import dataclasses
 import datetime
 import decimal
@@ -10,13 +11,14 @@ import os
 import re
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
 from typing import Any
 
 import numpy as np
 
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.interruptions import pass_on_interruption
+from easy_debug.base.text import shorten
 from easy_debug.tensors import torch_tensors
 from easy_debug.tensors.dense import Dense
 
@@ -26,6 +28,8 @@ MAX_REPEATED = 1_000_000
 # Longer lists of numbers are compared as one array.
 LONG_LIST = 64
 CLASS_KEY = "__class__"
+# Starts the text that stands for a value which cannot be read. As text, it survives every file format.
+UNSEEN_PREFIX = "only a repr was seen: "
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 Path = tuple[Any, ...]
 
@@ -65,25 +69,55 @@ class StandIn:
         return f"<{self.class_name} with fields {', '.join(map(str, self.fields))}>"
 
 
+@dataclasses.dataclass(eq=False)
+class Disputed:
+    """A leaf of a checkpoint whose replicas disagree: two of its files, and the value by each."""
+
+    files: tuple[str, str]
+    versions: tuple[Any, Any]
+
+    def __str__(self) -> str:
+        return f"the replicas in {self.files[0]} and {self.files[1]} disagree"
+
+
+_READABLE = (Dense, Disputed, StandIn, Mapping, MappingView, tuple, list, deque, set, frozenset)
+
+
 def _qualified(thing: Any) -> str:
     return f"{getattr(thing, '__module__', '?')}.{getattr(thing, '__qualname__', type(thing).__name__)}"
 
 
-def _object_fields(value: Any) -> tuple[str, dict[Any, Any]]:
-    """Return a live object's class and fields, as its pickle would hold them."""
+def _unseen(value: Any) -> str:
+    return UNSEEN_PREFIX + shorten(stable_repr(value))
+
+
+def is_unseen(leaf: Any) -> bool:
+    return type(leaf) is str and leaf.startswith(UNSEEN_PREFIX)
+
+
+def _as_pickled(value: Any) -> StandIn | str:
+    """Return a live object's class and fields, as its pickle would hold them, or the text that stands for it."""
     if dataclasses.is_dataclass(value):
-        return _qualified(type(value)), {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+        stand_in = StandIn(_qualified(type(value)))
+        stand_in.state = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+        return stand_in
+    if isinstance(value, Iterator):  # Reading it would use it up.
+        return _unseen(value)
     try:
-        reduced: Any = (*value.__reduce_ex__(2), None, None, None)
-        maker, args, state, items, entries = reduced[:5]
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced: Any = reducer(value) if reducer else value.__reduce_ex__(2)
+        if isinstance(reduced, str):  # A global, such as torch.channels_last.
+            return reduced
+        padded: Any = (*reduced, None, None, None)
+        maker, args, state, items, entries = padded[:5]
         if getattr(maker, "__name__", "") == "__newobj__":
             maker, args = args[0], args[1:]
         stand_in = StandIn(_qualified(maker) if isinstance(maker, type) else _qualified(type(value)), tuple(args))
         stand_in.state, stand_in.items, stand_in.entries = state, list(items or ()), dict(entries or ())
     except Exception as error:
         pass_on_interruption(error)
-        return _qualified(type(value)), {"repr": stable_repr(value)}
-    return stand_in.class_name, stand_in.fields
+        return _unseen(value)
+    return stand_in
 
 
 def stable_repr(value: Any) -> str:
@@ -108,10 +142,18 @@ def _as_leaf(value: Any) -> Any:
     return _as_scalar(value)
 
 
+def _name_of(code: Any) -> str:
+    if isinstance(code, types.ModuleType):
+        return code.__name__
+    # Different lambdas and closures have the same name.
+    is_anonymous = isinstance(code, types.FunctionType) and (code.__closure__ or code.__name__ == "<lambda>")
+    return _unseen(code) if is_anonymous and "<" in code.__qualname__ else _qualified(code)
+
+
 def _as_scalar(value: Any) -> Any:
     """Return the plain scalar that a value stands for, or else the value."""
-    if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType)):
-        return _qualified(value)
+    if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)):
+        return _name_of(value)
     if isinstance(value, (bytearray, memoryview)):
         return bytes(value)
     if isinstance(value, (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, range)):
@@ -133,12 +175,11 @@ def _children(value: Any) -> tuple[type, Iterable[tuple[Any, Any]]]:
     if isinstance(value, tuple):
         names = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
         return (dict, zip(names, value)) if names and len(names) == len(value) else (tuple, enumerate(value))
-    if isinstance(value, (list, deque)):
-        return list, enumerate(value)
+    if isinstance(value, (list, deque, MappingView)):
+        return list, enumerate(value)  # type: ignore[arg-type]
     if isinstance(value, (set, frozenset)):
         return list, enumerate(sorted(value, key=stable_repr))
-    name, fields = (value.class_name, value.fields) if isinstance(value, StandIn) else _object_fields(value)
-    return dict, [(CLASS_KEY, name), *fields.items()]
+    return dict, [(CLASS_KEY, value.class_name), *value.fields.items()]
 
 
 def _plain_key(key: Any) -> Any:
@@ -191,7 +232,9 @@ class _Normaliser:
             return self.on_tensor(value)
         if type(value) not in (dict, list, tuple):
             value = _as_leaf(value)
-            if type(value) in SCALARS or isinstance(value, Dense):
+            if type(value) not in SCALARS and not isinstance(value, _READABLE):
+                value = _as_pickled(value)
+            if type(value) in SCALARS or isinstance(value, (Dense, Disputed)):
                 return value
         kind, children = _children(value)
         if kind is not dict:

@@ -8,7 +8,7 @@ import json
 import math
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, MappingView
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ from easy_debug.store.formats.torch_writer import torch_file
 from easy_debug.tensors import dtypes, torch_tensors
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.digest import digest_bytes
-from easy_debug.tensors.trees import CLASS_KEY, SCALARS, flatten, map_dense, normalise, stable_repr
+from easy_debug.tensors.trees import CLASS_KEY, SCALARS, flatten, is_unseen, map_dense, normalise, stable_repr
 
 _WORTH_A_THREAD = 4 << 20
 
@@ -163,6 +163,8 @@ def _as_tensor(dense: Dense) -> Any:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, (Iterator, MappingView)):
+            raise pickle.PicklingError("its pickle would hold what it refers to, and not its values")
         if not torch_tensors.is_tensor(value):
             return NotImplemented
         plain = _on_cpu(value)
@@ -179,7 +181,9 @@ def _pickled(value: Any) -> Encoded:
         pass_on_interruption(error)
         # A local class, or a lock among its fields: keep the fields that there are.
         tree = normalise(value, _on_cpu)
-        if type(tree) is dict and set(tree) <= {CLASS_KEY, "repr"} or type(tree) is str:
+        if is_unseen(tree):
+            return _text(tree)
+        if type(tree) is dict and set(tree) <= {CLASS_KEY} or type(tree) is str:
             return _text(stable_repr(value))
         file = io.BytesIO()
         _Pickler(file, protocol=4).dump(map_dense(lambda dense: dense.raw, tree))
@@ -209,6 +213,8 @@ def _container(value: Any) -> Encoded:
 
 
 def encode(value: Any) -> Encoded:
+    if isinstance(value, MappingView):
+        return _container(list(value))  # type: ignore[call-overload]
     if torch_tensors.is_tensor(value) and torch_tensors.is_ordinary(value):
         return _torch(torch_tensors.from_torch(value))
     if torch_tensors.is_tensor(value) or isinstance(value, (dict, list, tuple)):

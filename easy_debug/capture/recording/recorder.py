@@ -12,6 +12,7 @@ import numpy as np
 from easy_debug.adapters.registry import local_part
 from easy_debug.capture.recording import dump_file_types
 from easy_debug.capture.recording.failures import failed
+from easy_debug.capture.recording.unseen_values import mark_unseen
 from easy_debug.capture.summaries import cpu
 from easy_debug.config import Settings
 from easy_debug.device import accelerator
@@ -305,10 +306,13 @@ class Recorder:
         self.flush()
         if record.level is not Level.TENSOR:
             leaves = flatten(normalise(value, on_tensor=lambda tensor: tensor))
-            self.put(self.capture(record, (Value(*leaf) for leaf in leaves.items())), now=True)
+            draft = self.capture(record, (Value(*leaf) for leaf in leaves.items()))
+            self._put_gaps(record)
+            self.put(draft, now=True)
             return None
         encoded = dump_file_types.encode(value)
         record.leaves = encoded.leaves
+        self._put_gaps(record)
         try:
             record.file, record.size = self.writer.write_value(record.step, label, encoded.suffix, encoded.parts)
             record.frame = encoded.frame
@@ -317,6 +321,10 @@ class Recorder:
         with self._lock:
             is_written = self._write(Draft(record))
         return f"{self.writer.folder}/{record.file}" if is_written and record.file else None
+
+    def _put_gaps(self, record: Record) -> None:
+        for gap in mark_unseen(record, self.settings):
+            self.put(Draft(gap))
 
     def event(self, event: Event) -> None:
         try:
