@@ -141,8 +141,9 @@ def test_every_value_is_recorded_and_equals_itself(name, level):
     assert cli("view", a).status == 0
     for path in a.glob("step_*"):
         assert cli("view", path).status == 0
-        assert compare_values(load_file(path), unusual_values()[name])[0]
-        assert compare_values(ed.open_run(a).records()[0].load(), unusual_values()[name])[0]
+        for loaded in (load_file(path), ed.open_run(a).records()[0].load()):
+            # An empty tensor alone is no evidence.
+            assert compare_values([loaded, np.ones(1)], [unusual_values()[name], np.ones(1)])[0]
         if path.suffix == ".pt":
             torch.load(path, weights_only=True)
 
@@ -316,3 +317,70 @@ def test_a_compiled_function_runs_while_recording_is_off():
     torch.compiler.reset()
     assert torch.compile(lambda x: easy_dump(x, "x") or x + 1, fullgraph=True, backend="eager")(torch.ones(1)) == 2
     assert os.listdir() == []
+
+
+@pytest.mark.parametrize("level", ["tensor", "fingerprint"])
+@pytest.mark.parametrize("view", ["keys", "values", "items"])
+@pytest.mark.parametrize("content", [lambda n: numbers(40, 40, seed=n), float])
+def test_a_dicts_view_is_stored_as_its_values(view, level, content):
+    def job(n):
+        shown = getattr(collections.OrderedDict({f"w{n}": content(n)}), view)()
+        return lambda rank: (easy_dump(shown, "bare"), easy_dump({"inside": shown}, "nested"))
+
+    a, b, c = (record(name, job(n), strict=1, level=level) for name, n in (("a", 0), ("b", 0), ("c", 1)))
+    assert ed.compare_runs(a, b).verdict == "identical"
+    assert {finding.name for finding in ed.compare_runs(a, c, detailed=True).findings} == {"bare", "nested"}
+
+
+UNSEEN = {
+    "generator": lambda: (n for n in range(3)),
+    "list iterator": lambda: iter([0, 1, 2]),
+    "map": lambda: map(int, "012"),
+    "lock": threading.Lock,
+    "lambda": lambda: lambda x: x,
+}
+
+
+@pytest.mark.filterwarnings("ignore:easy_debug")
+@pytest.mark.parametrize("level", ["tensor", "stats"])
+@pytest.mark.parametrize("name", UNSEEN)
+def test_a_value_of_which_only_a_repr_is_seen_is_a_gap_and_is_not_used_up(name, level):
+    value = UNSEEN[name]()
+    bare = record("bare", lambda rank: easy_dump(value, "x"), 2, level=level)
+    a, b = (
+        record(f"n{n}", lambda rank, n=n: easy_dump({"n": n, "it": value}, "x"), level=level) for n in range(2)
+    )
+    assert not hasattr(value, "__next__") or list(value) == [0, 1, 2]
+    assert ed.compare_ranks(bare).verdict == "inconclusive"
+    for run in (bare, a):
+        for path in (run, *run.glob("**/step_*_uuid_*")):
+            ran = cli("compare", path, path)
+            assert ran.status == 2 and "only a repr" in ran.out
+    assert (ed.compare_runs(a, b).first.name, ed.compare_runs(a, b).first.leaf) == ("x", "n")
+    assert ed.compare_runs(a, a, exclude=r"x\.it").ok
+    equal, message = compare_values([value], [value])
+    assert not equal and "only a repr" in message
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (torch.float32, torch.float16),
+        (torch.device("cpu"), torch.device("meta")),
+        (torch.channels_last, torch.contiguous_format),
+        (Path("a"), Path("b")),
+        (re.IGNORECASE, re.DOTALL),
+        (re.compile("a"), re.compile("b")),
+        (torch.relu, torch.tanh),
+        (torch.nn.functional.relu, torch.nn.functional.silu),
+        (np.dtype("f4"), np.dtype("f8")),
+        (os, re),
+    ],
+    ids=range(10),
+)
+def test_a_plain_thing_is_no_gap(a, b):
+    assert compare_values(a, a)[0] and not compare_values(a, b)[0]
+    x, y = (
+        record(run, lambda rank, v=v: easy_dump([v, torch.ones(1)], "x"), strict=1) for run, v in zip("xy", (a, b))
+    )
+    assert ed.compare_runs(x, x).ok and ed.compare_runs(x, y).verdict == "different"

@@ -42,7 +42,8 @@ def test_every_public_file_views_equals_itself_and_holds_the_expected_values(sha
     assert len(paths) > len(expected) > 40
     for path in paths:
         assert cli("view", path).status == 0, path
-        assert cli("compare", path, path).out.startswith("IDENTICAL"), path
+        out = cli("compare", path, path).out
+        assert out.startswith("IDENTICAL") or ("empty" in path.name and "every tensor is empty" in out), path
         load_file(path)
         leaves = flatten(read_tree(str(path)).value)
         for leaf in expected.get(path.name, {}).get("leaves", ()):
@@ -103,9 +104,10 @@ def test_what_torch_saves_reads_as_the_value_it_was(name):
     needs_torch("2.6" if name in ("unsigned", "jagged") else "2.4")
     value = unusual_values()[name]
     saved(value, "x.pt")
-    assert cli("view", "x.pt").status == cli("compare", "x.pt", "x.pt").status == 0
+    assert cli("view", "x.pt").status == 0
+    assert cli("compare", "x.pt", "x.pt").status == (2 if name == "empty" else 0)
     if name != "named tuple":  # Its field names are in its class, which is not imported.
-        equal, message = compare_values(load_file("x.pt"), value)
+        equal, message = compare_values([load_file("x.pt"), np.ones(1)], [value, np.ones(1)])
         assert equal, message
 
 
@@ -123,7 +125,8 @@ def test_any_npy_reads_as_numpy_reads_it(array, version, fortran):
         np.lib.format.write_array(file, array, version if str(array.dtype).isascii() else (3, 0))
     found = load_file("x.npy")
     assert (found.dtype, found.shape, found.tobytes()) == (array.dtype, array.shape, array.tobytes())
-    assert cli("view", "x.npy").status == cli("compare", "x.npy", "x.npy").status == 0
+    assert cli("view", "x.npy").status == 0
+    assert cli("compare", "x.npy", "x.npy").status == (0 if array.size else 2)
 
 
 PLAIN = st.recursive(

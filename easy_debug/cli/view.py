@@ -14,7 +14,7 @@ from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.text import byte_size, escape
 from easy_debug.cli.main import INCONCLUSIVE, complain
 from easy_debug.cli.output import flags
-from easy_debug.report.view_file import view_tree
+from easy_debug.report.view_file import view_tree, warnings
 from easy_debug.report.view_run import view_run
 from easy_debug.store.formats.detection import read_tree
 from easy_debug.store.runs.locate import is_run
@@ -42,6 +42,7 @@ def _lines(path: str, options: Options, max_depth: int | None) -> Iterator[str]:
         contents = read_tree(path, options.allow_pickle)
         yield f"{path}  ({contents.format}{f', {byte_size(os.path.getsize(path))}' if os.path.isfile(path) else ''})"
         yield from (f"  {line}" for line in view_tree(contents.value, max_depth))
+        yield from (f"warning: {warning}" for warning in warnings(contents.value))
 
 
 def main(arguments: argparse.Namespace) -> int:

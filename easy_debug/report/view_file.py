@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from easy_debug.base.text import count, number, shorten, tensor_type
+from easy_debug.base.text import count, number, shorten, some, tensor_type
 from easy_debug.schema.layouts import describe_layout
 from easy_debug.schema.leaf import Stats
 from easy_debug.tensors import dtypes
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.statistics import statistics
-from easy_debug.tensors.trees import CLASS_KEY, LONG_LIST, numbers_as_array
+from easy_debug.tensors.trees import CLASS_KEY, LONG_LIST, SCALARS, Disputed, numbers_as_array, walk
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _BINS, _VALUES, _CHILDREN, _TEXT_LINES = 24, 8, 2000, 40
@@ -54,6 +54,10 @@ def _text_lines(text: str) -> Iterator[str]:
         yield f"and {len(rows) - _TEXT_LINES:,} more lines"
 
 
+def _is_one_line(items: Any) -> bool:
+    return all(type(item) in (SCALARS if len(items) > LONG_LIST else (int, float, bool)) for item in items)
+
+
 class _TreeView:
     def __init__(self, max_depth: int | None):
         self.max_depth = max_depth
@@ -65,6 +69,8 @@ class _TreeView:
             yield dense.note
         if dense.layout:
             yield describe_layout(dense.layout)
+        if dense.aliases:
+            yield f"alias: {some(dense.aliases)}"
         if dense.device != "cpu":
             yield f"saved from {dense.device}"
         owner = self.owners.setdefault(dense.storage or id(dense), path)
@@ -87,7 +93,7 @@ class _TreeView:
     def container(self, tree: Any, label: str, path: str, depth: int) -> Iterator[str]:
         children = dict(tree if type(tree) is dict else enumerate(tree))
         kind = children.pop(CLASS_KEY, type(tree).__name__)
-        if tree and type(tree) is not dict and all(type(child) in (int, float, bool) for child in tree):
+        if tree and type(tree) is not dict and _is_one_line(tree):
             yield f"{label}{kind} {shorten(str(list(tree)), 200)}"
             return
         heading = f"{label}{kind}, {count(len(children), 'item')}"
@@ -108,6 +114,9 @@ class _TreeView:
             yield from self.tensor(label, path, tree)
         elif type(tree) in (dict, list, tuple):
             yield from self.container(tree, label, path, depth)
+        elif isinstance(tree, Disputed):
+            for file, version in zip(tree.files, tree.versions):
+                yield from self.lines(version, f"{label}in {file}: ", path, depth)
         elif isinstance(tree, str) and not depth:
             yield from _text_lines(tree)
         else:
@@ -116,3 +125,15 @@ class _TreeView:
 
 def view_tree(tree: Any, max_depth: int | None = None) -> Iterator[str]:
     return _TreeView(max_depth).lines(tree)
+
+
+def warnings(tree: Any) -> Iterator[str]:
+    leaves = [(".".join(map(str, path)) or "the value", leaf) for path, leaf in walk(tree)]
+    tensors = [(name, leaf) for name, leaf in leaves if isinstance(leaf, Dense)]
+    if empty := [name for name, dense in tensors if not dense.size]:
+        yield (
+            f"{count(len(empty), 'empty tensor')} of {len(tensors):,}: {some(empty)}. "
+            "If these are a sharded model's weights, gather them before saving."
+        )
+    if disputed := [name for name, leaf in leaves if isinstance(leaf, Disputed)]:
+        yield f"the replicas disagree on {some(disputed)}"

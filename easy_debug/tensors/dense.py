@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,18 @@ def blocks(shape: Sequence[int], limit: int = BLOCK) -> Iterator[Box]:
 class Dense:
     """Elements in `raw`, to be understood as `dtype`, which NumPy may not know."""
 
-    __slots__ = ("raw", "dtype", "is_tensor", "note", "storage", "backing", "device", "layout", "_touched")
+    __slots__ = (
+        "raw",
+        "dtype",
+        "is_tensor",
+        "note",
+        "storage",
+        "backing",
+        "device",
+        "layout",
+        "aliases",
+        "_touched",
+    )
 
     def __init__(self, raw: np.ndarray, dtype: str | None = None, *, is_tensor: bool = False, backing: Any = None):
         self.raw = raw
@@ -52,7 +63,14 @@ class Dense:
         self.storage: str | None = None
         self.device = "cpu"
         self.layout: Layout | None = None
+        # The other names that its file notes for it. None in a format that never drops a tied weight's name.
+        self.aliases: tuple[str, ...] | None = None
         self._touched = 0
+
+    @property
+    def memory(self) -> Hashable:
+        """What is equal between the same elements under two names."""
+        return self.raw.__array_interface__["data"][0], self.shape, self.raw.strides, self.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -129,6 +129,15 @@ class Picture:
     histograms: list[list[int]]
 
 
+@dataclass
+class InRow(Evidence):
+    """Of a table, counted from 0 below the header."""
+
+    row: int
+    # Where that is in the sides that are text files.
+    lines: Mapping[Which, int]
+
+
 # Between two runs
 
 

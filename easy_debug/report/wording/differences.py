@@ -9,7 +9,7 @@ from easy_debug.analysis.findings import evidence as facts
 from easy_debug.analysis.findings.evidence import JobNumber, Test
 from easy_debug.base.selection import name_numbers
 from easy_debug.base.text import number_pair, shorten
-from easy_debug.report.wording.dispatch import Subject, lines
+from easy_debug.report.wording.dispatch import Subject, headline, lines
 from easy_debug.tensors.difference import Basis
 
 _ESTIMATES = {
@@ -126,6 +126,17 @@ def _only_slices(evidence: facts.OnlySlices, subject: Subject) -> list[str]:
     elif len(evidence.shape) == 2:
         noun, along = "column", ""
     return [f"wrong only in {name_numbers(noun, evidence.positions)} of {evidence.shape[evidence.dim]:,}{along}"]
+
+
+@headline.register
+def _in_row_headline(evidence: facts.InRow, subject: Subject) -> str:
+    return f"{subject.place} differs in row {evidence.row}"
+
+
+@lines.register
+def _in_row(evidence: facts.InRow, subject: Subject) -> list[str]:
+    places = [f"line {line} of the {which.noun}" for which, line in evidence.lines.items()]
+    return ["rows and columns count from 0" + (f"; this is {' and '.join(places)}" if places else "")]
 
 
 @lines.register

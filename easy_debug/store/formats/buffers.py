@@ -30,6 +30,16 @@ def open_buffer(path: str) -> Buffer:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
+def beside(index: str, name: str) -> str:
+    """Return the path of a shard that an index names."""
+    if os.path.isabs(name) or ".." in name.split("/"):
+        raise EasyDebugError(f"it names {name}, which lies outside its folder")
+    path = os.path.join(os.path.dirname(index), name)
+    if not os.path.isfile(path):
+        raise DamagedError(f"its shard {name} is missing")
+    return path
+
+
 def scratch(size: int) -> Any:
     """Return zeroed, writable memory; on disk if it is large."""
     if size < 8 * MAP_FROM:

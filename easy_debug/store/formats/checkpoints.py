@@ -1,95 +1,105 @@
-"""Checkpoints that are folders: the Hub's sharded ones, and `torch.distributed.checkpoint`."""
+"""Tells which kind of checkpoint a folder is, and reads the Hub's sharded ones."""
 
 from __future__ import annotations
 
 import glob
-import math
-import mmap
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
-from easy_debug.base.errors import DamagedError, EasyDebugError
-from easy_debug.store.formats.archive import Archive
-from easy_debug.store.formats.buffers import Cursor, array_in, open_buffer, scratch
-from easy_debug.store.formats.pickled_torch import TorchBuilders
-from easy_debug.store.formats.pickles import read_pickle
-from easy_debug.store.formats.torch_files import read_torch_zip, torch_folder
-from easy_debug.tensors import dtypes
-from easy_debug.tensors.dense import Dense, blocks
+from easy_debug.base.errors import EasyDebugError
+from easy_debug.schema.file_names import INDEX_NAME
+from easy_debug.store.formats import safetensors
+from easy_debug.store.formats.buffers import beside
+from easy_debug.store.formats.distributed_checkpoints import RANK_METADATA, SHARDING_INFO
+from easy_debug.store.formats.rank_files import family_of, names_shards
+from easy_debug.tensors.dense import Dense
 
 _ENTRIES = (".metadata", "*.safetensors.index.json", "*.bin.index.json", "model.safetensors", "pytorch_model.bin")
+_RANK_FOLDER = re.compile(r"rank_?\d+")
+_DUMP = re.compile(r"step_-?\d+_.*_uuid_")
+# A pickle names a class where it first needs it, and safetensors has its metadata first.
+_HEAD = 1 << 20
 
 
-def checkpoint_entry(folder: str) -> str | None:
-    """Return the file that a checkpoint folder is read by, or None if the folder is not one."""
+class Kind(Enum):
+    # One file, which may name others.
+    ENTRY = "entry"
+    WITHOUT_COLLECTIVES = "without collectives"
+    AS_SAFETENSORS = "as safetensors"
+    RANK_FILES = "rank files"
+
+
+@dataclass
+class Checkpoint:
+    kind: Kind
+    # By their names in the folder: its files, and the others that lie there.
+    files: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+
+
+def _names(folder: str, prefix: str = "") -> Iterator[str]:
+    with os.scandir(os.path.join(folder, prefix)) as entries:
+        for entry in entries:
+            if entry.is_dir() and not prefix and _RANK_FOLDER.fullmatch(entry.name):
+                yield from _names(folder, f"{entry.name}/")
+            elif not entry.name.startswith("."):
+                yield prefix + entry.name
+
+
+def _head(path: str) -> bytes:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return b""
+    with open(path, "rb") as file:
+        head = file.read(16)
+        is_tensors = head.startswith((b"PK", b"\x80")) or safetensors.is_safetensors(head)
+        return head + file.read(_HEAD) if is_tensors else b""
+
+
+def _of_shards(folder: str) -> Checkpoint | None:
+    """A family's every file belongs to the checkpoint once one of them holds shards, so that a damaged one shows."""
+    families: dict[tuple[str, str], list[str]] = {}
+    for name in _names(folder):
+        if INDEX_NAME.fullmatch(name) or _DUMP.search(name):
+            return None
+        families.setdefault((family_of(name), os.path.splitext(name)[1]), []).append(name)
+    by_kind: dict[Kind | None, list[str]] = {}
+    for _, names in sorted(families.items()):
+        names.sort(key=lambda name: (len(name), name))
+        kinds = (_kind_of(_head(os.path.join(folder, name))) for name in names)
+        by_kind.setdefault(next(filter(None, kinds), None), []).extend(names)
+    kind = next(filter(None, by_kind), None)
+    if kind is None:
+        return None
+    return Checkpoint(kind, by_kind.pop(kind), [name for names in by_kind.values() for name in names])
+
+
+def _kind_of(head: bytes) -> Kind | None:
+    if safetensors.is_safetensors(head):
+        return Kind.AS_SAFETENSORS if f'"{SHARDING_INFO}"'.encode() in head else None
+    return Kind.RANK_FILES if names_shards(head) else None
+
+
+def checkpoint_entry(folder: str) -> Checkpoint | None:
+    """Return how a checkpoint folder is read, or None if the folder is not one."""
     for pattern in _ENTRIES:
-        if found := sorted(glob.glob(os.path.join(glob.escape(folder), pattern))):
-            return found[0]
-    if glob.glob(os.path.join(glob.escape(folder), "*.distcp")):
+        if found := sorted(glob.glob(pattern, root_dir=folder)):
+            return Checkpoint(Kind.ENTRY, found[:1])
+    if any(map(RANK_METADATA.fullmatch, glob.glob("*.metadata", root_dir=folder))):
+        return Checkpoint(Kind.WITHOUT_COLLECTIVES)
+    if glob.glob("*.distcp", root_dir=folder):
         raise EasyDebugError(f"{folder}: this checkpoint has no .metadata file; copy it from the host of rank 0")
-    return None
-
-
-def _beside(index: str, name: str) -> str:
-    if os.path.isabs(name) or ".." in name.split("/"):
-        raise EasyDebugError(f"it names {name}, which lies outside its folder")
-    path = os.path.join(os.path.dirname(index), name)
-    if not os.path.isfile(path):
-        raise DamagedError(f"its shard {name} is missing")
-    return path
+    return _of_shards(folder)
 
 
 def read_hub_shards(index: str, weight_map: dict[str, str], read: Callable[[str], Any]) -> dict[str, Any]:
-    shards = {name: read(_beside(index, name)) for name in dict.fromkeys(weight_map.values())}
+    shards = {name: read(beside(index, name)) for name in dict.fromkeys(weight_map.values())}
     for key, name in weight_map.items():
         if key not in shards[name]:
             raise EasyDebugError(f"it lists {key} in {name}, which does not hold it")
         if isinstance(tensor := shards[name][key], Dense) and tensor.storage:
             tensor.storage = f"{name}/{tensor.storage}"
     return {key: shards[name][key] for key, name in weight_map.items()}
-
-
-def read_distributed_checkpoint(path: str) -> dict[str, Any]:
-    metadata = read_pickle(Cursor(open_buffer(path)), TorchBuilders().table())
-    files: dict[str, Any] = {}
-    chunks: dict[str, list[tuple[Any, Any]]] = {}
-    for key, where in metadata.storage_data.items():
-        if where.fields.get("transform_descriptors"):
-            raise EasyDebugError("it was saved through a compression extension, which is not supported")
-        if where.relative_path not in files:
-            files[where.relative_path] = open_buffer(_beside(path, where.relative_path))
-        archive = Archive(files[where.relative_path], where.offset, where.offset + where.length)
-        chunk = read_torch_zip(archive, torch_folder(archive) or "", TorchBuilders())
-        if isinstance(chunk, Dense):
-            chunk.storage = None
-        chunks.setdefault(key.fqn, []).append((key.fields.get("offset"), chunk))
-
-    shapes = {name: entry.fields.get("size") for name, entry in metadata.state_dict_metadata.items()}
-    sizes = {}
-    for name, shape in shapes.items():
-        if name not in chunks or shape is not None and sum(c.size for _, c in chunks[name]) != math.prod(shape):
-            raise EasyDebugError(f"its shards do not cover {name}")
-        if shape is not None and len(chunks[name]) > 1:
-            sizes[name] = -(-sum(chunk.raw.nbytes for _, chunk in chunks[name]) // 64) * 64
-    space, used = scratch(sum(sizes.values())), 0
-    values = {}
-    for name, shape in shapes.items():
-        values[name] = chunks[name][0][1]
-        if name in sizes:
-            values[name] = _assemble(space, used, shape, chunks[name])
-            used += sizes[name]
-    return values
-
-
-def _assemble(space: Any, start: int, shape: tuple[int, ...], chunks: list[tuple[Any, Dense]]) -> Dense:
-    dtype = chunks[0][1].dtype
-    whole = array_in(space, start, dtypes.RAW[dtype], shape, dtype)
-    whole.is_tensor = True
-    for offset, chunk in chunks:
-        for box in blocks(chunk.shape, 1 << 22):
-            whole.raw[tuple(slice(s.start + o, s.stop + o) for s, o in zip(box, offset))] = chunk.raw_block(box)
-            if isinstance(space, mmap.mmap):
-                whole.release()
-        chunk.release()
-    return whole

@@ -11,24 +11,35 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from easy_debug.base.errors import DamagedError, EasyDebugError, NotFoundError, describe, not_found
-from easy_debug.base.text import decode_text, wide_encoding
-from easy_debug.store.formats import checkpoints, numpy_files, safetensors, text_files, torch_files
+from easy_debug.base.text import count, decode_text, wide_encoding
+from easy_debug.store.formats import (
+    checkpoints,
+    distributed_checkpoints,
+    numpy_files,
+    rank_files,
+    safetensors,
+    text_files,
+    text_tables,
+    torch_files,
+)
 from easy_debug.store.formats.archive import Archive
 from easy_debug.store.formats.buffers import open_buffer
 from easy_debug.store.formats.pickled_torch import TorchBuilders
 from easy_debug.store.sources import is_remote, read_remote_file
-from easy_debug.tensors import torch_tensors
+from easy_debug.tensors import tables, torch_tensors
 from easy_debug.tensors.dense import Dense
-from easy_debug.tensors.trees import MAX_DEPTH, StandIn, normalise
+from easy_debug.tensors.trees import MAX_DEPTH, UNSEEN_PREFIX, Disputed, StandIn, normalise
 
 _BINARY = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".npy", ".npz", ".safetensors", ".distcp")
 _LINES = (".jsonl", ".ndjson")
+# What Python prints for an object that has no repr of its own.
+_BARE_REPR = re.compile(r"<(\w+ )?[\w.<>]+ object\b.*>")
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"BZh9": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
@@ -38,6 +49,13 @@ class Contents:
     format: str
     # Whether torch would load a kind of tensor that `value` only stands for.
     unusual: bool = False
+    meshes: dict[Dense, StandIn] = field(default_factory=dict)
+    # The same value by its columns, and the text that these were read from.
+    table: tables.Table | None = None
+    text: str | None = None
+    # Of a folder of shards: the names of the other files in it, and what the shards cannot tell.
+    others: list[str] | None = None
+    caveat: str = ""
 
 
 @contextlib.contextmanager
@@ -73,7 +91,8 @@ def _parse_zip(buffer: Any, suffix: str) -> Contents:
     archive = Archive(buffer)
     if folder := torch_files.torch_folder(archive):
         builders = TorchBuilders()
-        return Contents(torch_files.read_torch_zip(archive, folder, builders), "torch", builders.unusual)
+        value = torch_files.read_torch_zip(archive, folder, builders)
+        return Contents(value, "torch", builders.unusual, builders.meshes)
     if suffix == ".npz" or any(name.endswith(".npy") for name in archive.members):
         return Contents(numpy_files.read_npz(archive), "npz")
     raise EasyDebugError("it is a zip file that neither torch nor NumPy wrote. Unpack it first.")
@@ -82,7 +101,7 @@ def _parse_zip(buffer: Any, suffix: str) -> Contents:
 def _parse_pickle(buffer: Any) -> Contents:
     builders = TorchBuilders()
     value, legacy = torch_files.read_pickle_or_legacy(buffer, builders)
-    return Contents(value, "torch legacy" if legacy else "pickle", builders.unusual)
+    return Contents(value, "torch legacy" if legacy else "pickle", builders.unusual, builders.meshes)
 
 
 def parse(buffer: Any, path: str) -> Contents:
@@ -172,15 +191,41 @@ def _nodes(value: Any) -> Iterator[Any]:
                 pending.extend(node)
 
 
+def _read_rank_file(path: str) -> tuple[Any, dict[Dense, StandIn]]:
+    contents = read_contents(path)
+    return contents.value, contents.meshes
+
+
+def _open_safetensors(path: str) -> Any:
+    with _blaming(path):
+        buffer = open_buffer(path)
+        safetensors.read_safetensors(buffer)
+        return buffer
+
+
+def _read_folder(folder: str, allow_pickle: bool) -> Contents:
+    checkpoint = checkpoints.checkpoint_entry(folder)
+    if checkpoint is None:
+        raise EasyDebugError("it is a folder, and not a checkpoint. Name a file in it.")
+    paths = {name: os.path.join(folder, name) for name in checkpoint.files}
+    if checkpoint.kind is checkpoints.Kind.ENTRY:
+        return read_contents(paths[checkpoint.files[0]], allow_pickle)
+    if checkpoint.kind is checkpoints.Kind.WITHOUT_COLLECTIVES:
+        return Contents(distributed_checkpoints.read_without_collectives(folder), "distributed checkpoint")
+    if checkpoint.kind is checkpoints.Kind.RANK_FILES:
+        value = rank_files.read_rank_files(paths, lambda name: _read_rank_file(paths[name]))
+        return Contents(value, f"{count(len(paths), 'rank file')}, joined", others=checkpoint.others)
+    value = distributed_checkpoints.read_as_safetensors({name: _open_safetensors(paths[name]) for name in paths})
+    caveat = "shards in safetensors do not record the whole shapes, so files that both sides lack may not show"
+    return Contents(value, "distributed checkpoint", others=checkpoint.others, caveat=caveat)
+
+
 def read_contents(path: str, allow_pickle: bool = False) -> Contents:
     with _blaming(path):
         if os.path.isdir(path):
-            entry = checkpoints.checkpoint_entry(path)
-            if entry is None:
-                raise EasyDebugError("it is a folder, and not a checkpoint. Name a file in it.")
-            return read_contents(entry, allow_pickle)
+            return _read_folder(path, allow_pickle)
         if os.path.basename(path) == ".metadata":
-            return Contents(checkpoints.read_distributed_checkpoint(path), "distributed checkpoint")
+            return Contents(distributed_checkpoints.read_with_metadata([path]), "distributed checkpoint")
         buffer = read_remote_file(path) if is_remote(path) else open_buffer(path)
         contents = parse(buffer, path)
         if allow_pickle and _has_stand_in(contents.value):
@@ -188,14 +233,21 @@ def read_contents(path: str, allow_pickle: bool = False) -> Contents:
         return contents
 
 
+def _text_tree(text: str, path: str) -> Contents:
+    table = text_tables.read_table(text, path.lower().endswith(text_tables.SUFFIXES))
+    text = text.removesuffix("\n")
+    if table is None:
+        return Contents(UNSEEN_PREFIX + text if _BARE_REPR.fullmatch(text) else text, "text")
+    return Contents(table.as_tree(), "text", table=table, text=text)
+
+
 def read_tree(path: str, allow_pickle: bool = False) -> Contents:
     """Return a file as the tree that is viewed and compared."""
     contents = read_contents(path, allow_pickle)
-    value = contents.value
     with _blaming(path):
-        if contents.format == "text" and isinstance(value, str):
-            value = text_files.number_table(value) or value.removesuffix("\n")
-        return Contents(normalise(value), contents.format)
+        if contents.format == "text" and isinstance(contents.value, str):
+            return _text_tree(contents.value, path)
+        return replace(contents, value=normalise(contents.value))
 
 
 def for_user(value: Any, done: dict[int, Any] | None = None) -> Any:
@@ -204,6 +256,8 @@ def for_user(value: Any, done: dict[int, Any] | None = None) -> Any:
     if id(value) in done:
         return done[id(value)]
     result = value
+    if isinstance(value, Disputed):
+        raise EasyDebugError(f"{value}. Load one rank's file instead.")
     if isinstance(value, Dense):
         result = done[id(value)] = torch_tensors.to_user(value)
         for index in np.ndindex(value.shape) if value.raw.dtype == object else ():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -87,6 +87,8 @@ class TorchBuilders:
     """Builders for `read_pickle`. `unusual` notes that torch itself would give something other than they do."""
 
     unusual: bool = False
+    # The pickled DeviceMesh of each DTensor's shard.
+    meshes: dict[Dense, StandIn] = field(default_factory=dict)
 
     def table(self) -> dict[str, Any]:
         utils = {
@@ -159,8 +161,9 @@ class TorchBuilders:
         if kind.endswith("AsyncCollectiveTensor"):
             return fields["elem"]
         if "_local_tensor" not in fields:
-            return {name: field for name, field in fields.items() if isinstance(field, Dense)} or tensor
+            return {name: part for name, part in fields.items() if isinstance(part, Dense)} or tensor
         shard = fields["_local_tensor"]
         placements = [_placement(placement) for placement in fields["_spec"].placements]
         shard.layout = MeshShard(tuple(shape), tuple(placements))
+        self.meshes[shard] = fields["_spec"].fields.get("mesh")
         return shard

@@ -23,14 +23,23 @@ def is_safetensors(head: bytes) -> bool:
     return head[8:9] == b"{" and head[6:8] == b"\0\0" and head[9:10] != b"\0"
 
 
-def read_safetensors(buffer: Any) -> dict[str, Dense]:
-    size = int.from_bytes(buffer[:8], "little")
+def _header(buffer: Any, at: int) -> tuple[dict[str, Any], int]:
+    """Return the header, and where the data starts."""
+    size = int.from_bytes(buffer[at : at + 8], "little")
     if size > MAX_HEADER:
         raise DamagedError(f"its header claims {size:,} bytes, past the limit of 100 MB")
-    if 8 + size > len(buffer):
+    if at + 8 + size > len(buffer):
         raise DamagedError("it is truncated inside its header")
-    header = json.loads(buffer[8 : 8 + size])
-    header.pop("__metadata__", None)
+    return json.loads(buffer[at + 8 : at + 8 + size]), at + 8 + size
+
+
+def read_metadata(buffer: Any) -> dict[str, str]:
+    return _header(buffer, 0)[0].get("__metadata__") or {}
+
+
+def read_safetensors(buffer: Any, at: int = 0) -> dict[str, Dense]:
+    header, data = _header(buffer, at)
+    metadata = header.pop("__metadata__", None) or {}
     tensors = {}
     for name, entry in header.items():
         if entry["dtype"] not in _DTYPES:
@@ -39,8 +48,12 @@ def read_safetensors(buffer: Any) -> dict[str, Dense]:
         if entry["dtype"] == "F4":
             shape = [*shape[:-1], shape[-1] // 2]
         start, stop = entry["data_offsets"]
-        dense = tensors[name] = array_in(buffer, 8 + size + start, dtypes.RAW[dtype], shape, dtype)
-        dense.is_tensor = True
+        dense = tensors[name] = array_in(buffer, data + start, dtypes.RAW[dtype], shape, dtype)
+        dense.is_tensor, dense.aliases = True, ()
         if start < 0 or dense.raw.nbytes != stop - start:
             raise EasyDebugError(f"the shape of {name} does not match the size of its data")
+    # `save_model` notes each name that it drops, with the name that it keeps.
+    for dropped, kept in metadata.items():
+        if isinstance(kept, str) and kept in tensors and dropped not in tensors:
+            tensors[kept].aliases = (*(tensors[kept].aliases or ()), dropped)
     return tensors

@@ -59,16 +59,3 @@ def read_text(text: str) -> Any:
     word = text.strip()
     number = parse_number(word) if len(word) < 5000 else None
     return _WORDS.get(word, text) if number is None else number
-
-
-def number_table(text: str) -> list[Any] | None:
-    """Return rows of numbers, as np.savetxt writes them, if that is all that the text holds."""
-    rows = []
-    for line in text.splitlines():
-        row = [parse_number(word) for word in re.split(r"\s*,\s*|\s+", line.strip())] if line.strip() else []
-        if None in row:
-            return None
-        rows += [row] if row else []
-    if not rows:
-        return None
-    return [row[0] for row in rows] if all(len(row) == 1 for row in rows) else rows
