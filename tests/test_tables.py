@@ -41,6 +41,7 @@ FORMS = {
     "title.csv": lambda rows: "Run of Monday\n\n" + lines([NAMES, *rows]),
     "rows.jsonl": lambda rows: "\n".join(map(json.dumps, dicts(rows))),
     "rows.json": lambda rows: json.dumps(dicts(rows)),
+    "array.jsonl": lambda rows: json.dumps(dicts(rows)),
     "lists.json": json.dumps,
 }
 
@@ -120,6 +121,7 @@ def test_a_difference_of_any_cell_is_named(a, b, said):
 
 
 def test_columns_pair_by_name_and_can_be_picked():
+    assert compared("x,y\n1,\u22122\n", "x,y\n1,-2\n").status == 0
     assert compared("x,y\n1,2.0\n", "y,x\n2,1\n").status == 0
     assert compared("x,time\n1,2.5\n", "x,time\n1,3.5\n", "--exclude", "time").status == 0
 

@@ -37,7 +37,13 @@ class ColumnPair(Pair):
 
 
 def _own_table(contents: Contents) -> Table | None:
-    return tables.from_rows(contents.value) if contents.format == "JSON" else contents.table
+    value = contents.value
+    if contents.format != "JSON":
+        return contents.table
+    # One array of rows in a file of JSON Lines is a list of that one document.
+    is_wrapped = type(value) is list and len(value) == 1
+    inner = tables.from_rows(value[0]) if is_wrapped else None
+    return inner if inner and inner.has_header else tables.from_rows(value)
 
 
 def _table_like(value: Any, other: Table) -> Table | None:

@@ -16,7 +16,7 @@ from easy_debug.tensors.tables import Cell, Table, from_lists, numbered
 SUFFIXES = (".csv", ".tsv")
 # Of two that read a file equally well, the first is taken.
 _SEPARATORS = (",", ";", "\t", "|", " ")
-_SAMPLED_ROWS = 200
+_SAMPLED_ROWS, _SAMPLED_CHARACTERS = 200, 1 << 18
 # In a cell of text, the sign of another separator than the one that was tried.
 _BESIDE_SEPARATOR = re.compile(r"\d[,;\t|]|[,;\t|][-\d]")
 _WORDS = {"": Cell.EMPTY, "true": True, "false": False}
@@ -48,7 +48,7 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
 
 
 def _plain_cell(word: str) -> Any:
-    number = parse_number(word)
+    number = parse_number(word.replace("\N{MINUS SIGN}", "-"))
     return _WORDS.get(word.lower(), word) if number is None else number
 
 
@@ -147,9 +147,10 @@ def _is_evidently_one(cells: list[list[Any]]) -> bool:
 
 def read_table(text: str, is_declared: bool) -> Table | None:
     """Return None for a text that is no table. One that its suffix declares need not look like one."""
-    text = text.rstrip("\x1a")
+    # Excel's hint is no part of the table. Its line stays, for the others' numbers.
+    text = re.sub(r"\Asep=.(?=[\r\n])", "", text.rstrip("\x1a"))
     try:
-        separator = max(_SEPARATORS, key=lambda separator: _fit(text, separator))
+        separator = max(_SEPARATORS, key=lambda separator: _fit(text[:_SAMPLED_CHARACTERS], separator))
         rows = list(_rows(text, separator))
     except csv.Error:
         return None
