@@ -3,6 +3,7 @@ import os
 import shutil
 import tarfile
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from recording import cli, mlp, numbers, record, recording
 
 import easy_debug as ed
 from easy_debug import easy_dump
+from easy_debug.store.transfer import merge as merging
 
 
 def job(rank, steps=range(3)):
@@ -97,3 +99,72 @@ def test_a_damaged_source_file_is_named_and_fetched_once_it_is_mended():
     assert ran.status == 2 and victim.name in ran.err and cli("check", "merged").status == 2
     victim.write_bytes(good)
     assert cli("merge", *sources, "-o", "merged").status == cli("check", "merged").status == 0
+
+
+def change_byte(path, at=-3):
+    data, stat = bytearray(path.read_bytes()), path.stat()
+    data[at] ^= 1
+    path.write_bytes(data)
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+def lose_record(path):
+    lines = path.read_bytes().splitlines(keepends=True)
+    lines.remove(next(line for line in lines if line.startswith(b'{"step":1,')))
+    path.write_bytes(b"".join(lines))
+
+
+@pytest.mark.parametrize("flags", [(), ("--steps", "0-1")])
+@pytest.mark.parametrize(
+    ("pattern", "harm"),
+    [
+        ("step_000001*.pt", change_byte),
+        ("step_000001*.bin", change_byte),
+        ("index-*", lambda path: change_byte(path, 70)),
+        ("index-*", lambda path: change_byte(path, -200)),
+        ("index-*", lose_record),
+    ],
+)
+def test_a_repeated_merge_mends_a_damaged_copy(pattern, harm, flags):
+    command = "merge", record("job", job), "-o", "merged", *flags
+    assert cli(*command).status == cli("check", "merged").status == 0
+    good = contents("merged")
+    harm(next(Path("merged").glob(pattern)))
+    assert cli("check", "merged").status == 2
+    assert cli(*command).status == cli("check", "merged").status == 0 and contents("merged") == good
+
+
+def test_a_merge_of_other_steps_does_not_hide_a_line_that_the_copy_or_the_source_lost():
+    source = record("job", job)
+    cli("merge", source, "-o", "merged", "--steps", "1")
+    lose_record(next(Path("merged").glob("index-*")))
+    assert cli("merge", source, "-o", "merged", "--steps", "2").status == 0
+    assert ed.compare_runs("merged", source, steps="1-2").verdict == "identical"
+    lose_record(next(source.glob("index-*")))
+    assert cli("merge", source, "-o", "part", "--steps", "0-1").status == 2
+    assert "lacks 1 of its lines" in cli("check", "part").out
+
+
+@pytest.mark.parametrize("done", [0, 1])
+def test_a_merge_that_did_not_finish_is_no_pass_until_it_is_repeated(done, monkeypatch):
+    sources, add, calls = hosts(), merging._Merger.add, iter(range(9))
+
+    def add_until_interrupted(*arguments):
+        if next(calls) == done:
+            raise KeyboardInterrupt
+        add(*arguments)
+
+    monkeypatch.setattr(merging._Merger, "add", add_until_interrupted)
+    assert cli("merge", *sources, "-o", "merged").status == 130
+    for command in (["check", "merged"], ["compare", "merged", sources[0]]):
+        ran = cli(*command, "--ranks", "0-1")
+        assert ran.status == 2 and "merge into merged did not finish" in (ran.out + ran.err).splitlines()[0]
+    assert cli("merge", *sources, "-o", "merged").status == cli("check", "merged").status == 0
+
+
+def test_merges_at_once_into_one_folder_do_not_collide():
+    sources = list(map(str, hosts()))
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda _: merging.merge(sources, "merged"), range(6)))
+    assert sorted(bool(result.files) for result in results) == [False] * 5 + [True]
+    assert contents("merged") == contents(sources[0]) | contents(sources[1]) and ed.check("merged").ok

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from easy_debug.schema import checksum
 from easy_debug.schema.collectives import Call, Ended, Ending, LogLine, Stalled, Waiting
 from easy_debug.schema.events import Event, UnknownEvent
 from easy_debug.schema.header import VERSION, Header
@@ -37,6 +38,10 @@ def encode(line: Header | Record | Event | Call | dict[str, Any]) -> bytes:
         return json.dumps(msgspec.to_builtins(line), separators=(",", ":")).encode() + b"\n"
 
 
+def encode_index_line(line: Header | Record | Event) -> bytes:
+    return checksum.added(encode(line))
+
+
 def _fields(data: bytes) -> dict[str, Any]:
     try:
         fields = _any.decode(data)
@@ -63,17 +68,16 @@ def decode_header(data: bytes) -> Header:
     header = _convert(fields, Header)
     if not (header.version and header.writer):
         raise ValueError("the line is no header")
+    if checksum.is_in(data) and not checksum.holds(data):
+        raise ValueError("the header does not match its checksum")
     return header
 
 
-def rewrite_header(data: bytes, run_id: str, partial: bool) -> bytes:
-    """Return a header as a merge leaves it. Fields that we do not know are kept."""
-    fields = _fields(data)
-    fields.pop("partial", None)
-    fields["run_id"] = run_id
-    if partial:
-        fields["partial"] = True
-    return encode(fields)
+def rewrite_header(data: bytes, **changes: Any) -> bytes:
+    """Return a header as a merge leaves it. A change to None removes a field. Fields that we do not know are kept."""
+    removed = {checksum.FIELD, *(name for name, value in changes.items() if value is None)}
+    line = encode({name: value for name, value in (_fields(data) | changes).items() if name not in removed})
+    return checksum.added(line) if checksum.is_in(data) else line
 
 
 def decode_records(data: bytes) -> list[Record]:

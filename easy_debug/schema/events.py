@@ -134,6 +134,9 @@ class Unrecorded(Event, tag="unrecorded"):
 class CollectivesLogged(Event, tag="collectives"):
     """A log of collectives lies beside the index."""
 
+    # Whether its first segment was made before this line. If not, a process that made no call has none.
+    created: bool = False
+
 
 class ValuesDropped(Event, tag="dropped"):
     """The step's values up to this line were deleted on purpose."""
@@ -146,6 +149,8 @@ class End(Event, tag="end"):
     exception: str | None = None
     source: str | None = None
     traceback: str | None = None
+    # The number and the size of the last segment of the log of collectives. The writer sets it.
+    log: tuple[int, int] | None = None
 
 
 class UnknownEvent(Event, tag=""):

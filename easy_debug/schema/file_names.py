@@ -9,6 +9,11 @@ INDEX_NAME = re.compile(r"(?:(.*?)/)??(rank_\d+/)?index-(\w+)\.jsonl", re.DOTALL
 SIDE_FILE = re.compile(r"(rank_\d+/)?(collectives-\w+-\d+\.jsonl|stacks-\w+\.txt)")
 RANK_PREFIX, INDEX_SUFFIX = "rank_", ".jsonl"
 TEMPORARY = ".tmp"
+# The files that bear their writer's id, and those of dumps, which do not.
+WRITERS_FILE = re.compile(r"(?:step_-?\d+_|collectives-|stacks-)([0-9a-f]{12})(?:\.bin|-\d+\.jsonl|\.txt)")
+DUMP_FILE = re.compile(r"step_-?\d{5,}_func_.*_uuid_[0-9a-f]{6}\.\w+", re.DOTALL)
+# With a writer's id, it lies in a run's folder while a merge has not brought all of that writer's files.
+MERGING_PREFIX = ".merging-"
 
 
 def index_name(writer: str) -> str:

@@ -54,3 +54,6 @@ class Header(Struct, kw_only=True, omit_defaults=True):
     filters: RecordingFilters = RecordingFilters()
     # Whether a merge took only some of its steps.
     partial: bool = False
+    # If so: those steps, and how many lines should follow, which their numbers no longer tell.
+    merged_steps: str | None = None
+    lines: int | None = None

@@ -27,9 +27,12 @@ class CollectiveLog:
         self._writer = writer
         self._lock = threading.Lock()
         self._segment = -1
-        self._size = SEGMENT_BYTES
+        self._size = 0
         self._descriptor = -1
-        writer.event(CollectivesLogged())
+        # At once, so that a log which was lost is not taken for that of a process which made no call.
+        self._rotate()
+        writer.changed(log_name(writer.id, self._segment))
+        writer.event(CollectivesLogged(created=True))
 
     def _path(self, segment: int) -> str:
         return f"{self._writer.folder}/{log_name(self._writer.id, segment)}"
@@ -40,6 +43,7 @@ class CollectiveLog:
             if self._size >= SEGMENT_BYTES:
                 self._rotate()
             self._size += os.write(self._descriptor, data)
+            self._writer.log_position = self._segment, self._size
         if self._writer.listeners:
             self._writer.changed(log_name(self._writer.id, self._segment))
 
@@ -73,6 +77,24 @@ def _segments(index: Index) -> list[str]:
     stem, suffix = _beside(index, log_name(index.header.writer, "\0")).split("\0")
     numbers = [path[len(stem) : -len(suffix)] for path in glob.glob(f"{glob.escape(stem)}*{suffix}")]
     return [f"{stem}{number}{suffix}" for number in sorted(filter(str.isdigit, numbers), key=int)]
+
+
+def loss(index: Index) -> str | None:
+    """Say which part of a log is gone, if any is. The middle of a long log goes on purpose."""
+    least_sizes = {0: 0} if any(event.created for event in index.events(CollectivesLogged)) else {}
+    if index.end and index.end.log:
+        last, size = index.end.log
+        # A process that logs on after its end may have dropped what was then its last two segments.
+        if not os.path.exists(_beside(index, log_name(index.header.writer, last + 1))):
+            least_sizes |= {max(last - 1, 0): 0, last: size}
+    for segment, size in least_sizes.items():
+        name = log_name(index.header.writer, segment)
+        path = _beside(index, name)
+        if not os.path.exists(path) or os.path.getsize(path) < size:
+            how = "has lost lines" if os.path.exists(path) else "is missing"
+            shown = f"{index.name.rpartition('/')[0]}/{name}"
+            return f"{shown}, the log of rank {index.rank}'s collectives, {how}. Copy or merge the run again."
+    return None
 
 
 def side_files(index: Index) -> list[str]:

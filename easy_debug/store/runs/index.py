@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from easy_debug.base.errors import DamagedError, EasyDebugError
-from easy_debug.schema import codec
+from easy_debug.schema import checksum, codec
 from easy_debug.schema.events import End, Event, ModelFacts, SettingsInForce, SourceText, ValuesDropped, WorldSize
 from easy_debug.schema.header import VERSION, Header, NumericSettings
 from easy_debug.schema.record import Record
@@ -28,7 +28,7 @@ def parse_header(data: bytes, where: str) -> Header:
     try:
         return codec.decode_header(data)
     except ValueError:
-        raise DamagedError(f"{where} is damaged: its first line is no index header") from None
+        raise DamagedError(f"{where} is damaged: its first line is no sound index header") from None
     except codec.NewerFormatError as error:
         raise EasyDebugError(
             f"{where} is in format version {error.version}, newer than version {VERSION}, which this release reads. "
@@ -82,9 +82,10 @@ class Index:
         self._dropped_before: dict[int, int] = {}
         self._facts = ModelFacts()
         self._lines = 0
+        self._has_checksums = checksum.is_in(self.header_line)
         self._scanned = len(self.header_line)
         self._last_line = b""
-        self._last_time = 0.0
+        self.last_time = 0.0
 
     def scan(self) -> None:
         """Take in the lines added since the last scan. A torn last line is not yet written."""
@@ -96,9 +97,9 @@ class Index:
             new_spans = list(self._scan_to(file.fileno(), stat.st_size))
         if new_spans:
             self.spans = np.concatenate([self.spans, *new_spans])
-            if last := self._parse(self._last_line):
-                self.last_seq, self._last_time = last.seq, last.time
-        self.sealed = min(stat.st_mtime, self._last_time + 1)
+            if self._is_sound(self._last_line) and (last := self._parse(self._last_line)):
+                self.last_seq, self.last_time = last.seq, last.time
+        self.sealed = min(stat.st_mtime, self.last_time + 1)
 
     def _scan_to(self, descriptor: int, end: int) -> Iterator[np.ndarray]:
         size = _SCAN_BYTES
@@ -119,9 +120,10 @@ class Index:
         is_record, is_extra, steps = _steps_of_lines(array, starts)
         self._lines += len(starts)
         self._last_line = data[starts[-1] : size]
-        for line in np.flatnonzero(~is_record):
+        is_sound = self._verify(data, starts, stops)
+        for line in np.flatnonzero(is_sound & ~is_record):
             self._take_event(self._parse(data[starts[line] : stops[line]]))
-        records = np.flatnonzero(is_record)
+        records = np.flatnonzero(is_sound & is_record)
         if not len(records):
             return np.empty((0, 4), np.int64)
         begins_span = (np.diff(records) != 1) | (np.diff(steps[records]) != 0)
@@ -136,18 +138,40 @@ class Index:
         ]
         return np.stack(columns, axis=1)
 
+    def _verify(self, data: bytes, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Return which lines match their checksums. All are looked at, since a changed line may claim any step."""
+        self._has_checksums |= checksum.is_in(data[: stops[0]])
+        if not self._has_checksums:
+            return np.ones(len(starts), bool)
+        holds = checksum.holds
+        is_sound = np.array([holds(data[start:stop]) for start, stop in zip(starts.tolist(), stops.tolist())])
+        if not is_sound.all():
+            self._note_damage("a line does not match its checksum")
+        return is_sound
+
+    def _is_sound(self, line: bytes) -> bool:
+        return not self._has_checksums or checksum.holds(line)
+
+    def number_of(self, line: bytes) -> int | None:
+        """Return a line's `seq`, or None if it is damaged."""
+        parsed = self._parse(line) if self._is_sound(line) else None
+        return None if parsed is None else parsed.seq
+
+    def _note_damage(self, what: str) -> None:
+        message = f"{self.name} is damaged: {what}. Copy or merge the run again."
+        if message not in self.damage:
+            self.damage.append(message)
+
     def _parse(self, data: bytes) -> Record | Event | None:
         try:
             return codec.decode_line(data)
         except ValueError:
-            message = f"{self.name} is damaged: a line cannot be read"
-            if message not in self.damage:
-                self.damage.append(message)
+            self._note_damage("a line cannot be read")
             return None
 
     def _take_event(self, event: Record | Event | None) -> None:
         if isinstance(event, Record):
-            self.damage.append(f"{self.name} is damaged: a record does not start with its step")
+            self._note_damage("a record does not start with its step")
         elif isinstance(event, ValuesDropped):
             self._dropped_before[event.step] = event.seq
         elif isinstance(event, End):
@@ -181,7 +205,14 @@ class Index:
 
     @property
     def lost_lines(self) -> int:
-        return 0 if self.header.partial else max(self.last_seq + 1 - self._lines, 0)
+        expected = (self.header.lines or 0) if self.header.partial else self.last_seq + 1
+        return max(expected - self._lines, 0)
+
+    @property
+    def flaws(self) -> list[str]:
+        """Its damage, and the lines that it has lost."""
+        lost = f"{self.name} is damaged: it lacks {self.lost_lines:,} of its lines. Copy or merge the run again."
+        return [*self.damage, lost] if self.lost_lines else self.damage
 
     @property
     def is_damaged(self) -> bool:
@@ -193,7 +224,7 @@ class Index:
 
     @property
     def failure(self) -> End | None:
-        """The end of a process that an exception ended."""
+        """The end of a process that an exception or an exit status other than 0 ended."""
         return self.end if self.end and self.end.exception is not None else None
 
     def read_bytes(self, start: int, stop: int) -> bytes:

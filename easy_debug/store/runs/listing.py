@@ -80,7 +80,7 @@ def _overview(run: Run, rows: list[_Row]) -> Iterator[str]:
         yield f"still running, or killed: {name_ranks(running)}"
     yield from run.unreadable.values()
     for index in run.indexes:
-        yield from index.damage
+        yield from index.flaws
 
 
 def _table(rows: dict[str, _Row], most: int | None) -> Iterator[str]:

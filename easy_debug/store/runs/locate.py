@@ -12,6 +12,7 @@ from easy_debug.base.errors import EasyDebugError, not_found
 from easy_debug.base.text import some
 from easy_debug.schema.file_names import INDEX_NAME, INDEX_SUFFIX, RANK_PREFIX
 from easy_debug.store.formats.checkpoints import checkpoint_entry
+from easy_debug.store.runs import lost_files
 from easy_debug.store.runs.index import parse_header
 from easy_debug.store.sources import Folder, Source, is_archive, is_remote, open_source
 
@@ -42,18 +43,24 @@ class Location:
 
 def index_names(names: Iterable[str]) -> list[str]:
     """Return the indexes among the names in one run."""
-    return sorted(name for name in names if (match := INDEX_NAME.fullmatch(name)) and match[1] is None)
+    # A folder may hold a million values, and this test is far cheaper than the pattern.
+    likely = (name for name in names if name.endswith(INDEX_SUFFIX))
+    return sorted(name for name in likely if (match := INDEX_NAME.fullmatch(name)) and match[1] is None)
 
 
-def local_index_names(folder: str) -> list[str]:
+def local_names(folder: str) -> list[str]:
+    """Return the names in a run's folder and in those of its ranks."""
     names = []
     for name in os.listdir(folder):
         if name.startswith(RANK_PREFIX) and os.path.isdir(f"{folder}/{name}"):
             names += [f"{name}/{inner}" for inner in os.listdir(f"{folder}/{name}")]
         else:
             names.append(name)
-    # A folder may hold a million values, and this test is far cheaper than the pattern.
-    return index_names(name for name in names if name.endswith(INDEX_SUFFIX))
+    return names
+
+
+def local_index_names(folder: str) -> list[str]:
+    return index_names(local_names(folder))
 
 
 def _local_runs(folder: str, prefix: str = "", depth: int = 5) -> dict[str, str]:
@@ -68,10 +75,24 @@ def _local_runs(folder: str, prefix: str = "", depth: int = 5) -> dict[str, str]
 
 def _started(source: Source, index: str) -> float:
     try:
-        return parse_header(source.read(index, 0, 1 << 16).partition(b"\n")[0], index).started
+        return parse_header(source.read(index, 0, 1 << 16).partition(b"\n")[0] + b"\n", index).started
     except EasyDebugError:
         # Chosen, so that its fault is reported and an older run is not passed in its place.
         return float("inf")
+
+
+def _refuse_newer_remains(source: Folder, prefix: str, index: str) -> None:
+    """An older run must not be passed in the place of one whose index is not there."""
+    started = _started(source, index)
+    for entry in os.scandir(os.path.join(source.place, posixpath.dirname(prefix[:-1]))):
+        if not (entry.is_dir() and os.access(entry.path, os.R_OK | os.X_OK)) or entry.stat().st_mtime < started:
+            continue
+        names = local_names(entry.path)
+        remains = None if index_names(names) else next(filter(lost_files.is_ours, names), None)
+        if remains and os.stat(f"{entry.path}/{remains}").st_mtime > started:
+            raise EasyDebugError(
+                f"{entry.path}, the newest run there, has no index. Copy or merge it again, or name another run."
+            )
 
 
 def is_run(path: str) -> bool:
@@ -104,11 +125,20 @@ def locate(path: str) -> Location | None:
         runs = {"" if match[1] is None else f"{match[1]}/": match[0] for match in matches}
         if not runs:
             raise EasyDebugError(f"{path} holds no run. Give the folder that has the index-*.jsonl files.")
-    if not runs:
-        return None
-    if "" in runs or len(runs) == 1:
-        return Location(source, min(runs))
+    return _newest(source, runs) if runs else None
+
+
+def _newest(source: Source, runs: dict[str, str]) -> Location:
+    """Take an index of each run, by the run's prefix."""
+    path = source.place
+    if "" in runs:
+        return Location(source, "")
     experiments = sorted({posixpath.dirname(prefix[:-1]) or "." for prefix in runs})
     if len(experiments) > 1:
         raise EasyDebugError(f"{path} holds runs in several folders ({some(experiments)}). Name one of them.")
-    return Location(source, max(runs, key=lambda prefix: (_started(source, runs[prefix]), prefix)))
+    newest = min(runs)
+    if len(runs) > 1:
+        newest = max(runs, key=lambda prefix: (_started(source, runs[prefix]), prefix))
+    if isinstance(source, Folder):
+        _refuse_newer_remains(source, newest, runs[newest])
+    return Location(source, newest)

@@ -17,13 +17,13 @@ from easy_debug.base.errors import DamagedError, EasyDebugError
 from easy_debug.base.selection import Selection, name_numbers, name_ranks, selects
 from easy_debug.base.text import count
 from easy_debug.schema.collectives import Call
-from easy_debug.schema.file_names import SIDE_FILE
+from easy_debug.schema.file_names import MERGING_PREFIX, SIDE_FILE
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.roles import Role
-from easy_debug.store.runs import collective_log
+from easy_debug.store.runs import collective_log, lost_files
 from easy_debug.store.runs.index import COUNT, STEP, Index
 from easy_debug.store.runs.listing import describe_run
-from easy_debug.store.runs.locate import Location, index_names, local_index_names, locate
+from easy_debug.store.runs.locate import Location, index_names, local_index_names, local_names, locate
 from easy_debug.store.runs.loose_files import loose_folder, loose_indexes
 from easy_debug.store.runs.record_view import RecordList, RecordView
 from easy_debug.store.sources import is_safe_name
@@ -35,8 +35,11 @@ class Run:
     def __init__(self, given: str, location: Location | None, allow_pickle: bool = False):
         self.given, self.location = given, location
         self.path = location.path if location else loose_folder(given)
-        self.indexes: list[Index] = [] if location else loose_indexes(self.path, allow_pickle)
+        self.indexes: list[Index] = []
+        # What is wrong with each index that cannot be read or is not there.
         self.unreadable: dict[str, str] = {}
+        if location is None:
+            self._read_as_files(allow_pickle)
         self._known: dict[str, Index] = {}
         self._arrivals: list[tuple[Index, int, int]] = []
         self._batches: list[int] = []
@@ -47,14 +50,22 @@ class Run:
         self.local = self._copy.name if self._copy else self.path
         self.update()
         if not self.indexes:
-            raise DamagedError(f"{next(iter(self.unreadable.values()))}. Copy it again.")
+            raise DamagedError(next(iter(self.unreadable.values())))
         ids = sorted({index.header.run_id for index in self.indexes})
         if len(ids) > 1:
             raise EasyDebugError(
                 f"{self.path} mixes the runs {ids[0]} and {ids[1]}. If they are one job, use merge --run-id NAME."
             )
 
-    def _fetch_indexes(self, location: Location) -> None:
+    def _read_as_files(self, allow_pickle: bool) -> None:
+        names = local_names(self.path)
+        self.unreadable = lost_files.losses(self.path, names, index_names(names))
+        if MERGING_PREFIX in self.unreadable:
+            raise DamagedError(self.unreadable[MERGING_PREFIX])
+        self.indexes = loose_indexes(self.path, allow_pickle)
+
+    def _fetch_indexes(self, location: Location) -> list[str]:
+        """Return the names of all of the run's files."""
         sizes = location.files()
         logs = [name for name in sizes if SIDE_FILE.fullmatch(name)]
         wanted = [
@@ -69,6 +80,7 @@ class Run:
                 while piece := file.read(8 << 20):
                     copy.write(piece)
             os.replace(path + ".new", path)
+        return list(sizes)
 
     def update(self) -> int:
         """Take in what a live job has added, and return the number of new records."""
@@ -88,16 +100,17 @@ class Run:
             return new
 
     def _find_indexes(self, location: Location) -> None:
-        if self._copy:
-            self._fetch_indexes(location)
-        for name in local_index_names(self.local):
+        names = self._fetch_indexes(location) if self._copy else local_names(self.local)
+        found = local_index_names(self.local) if self._copy else index_names(names)
+        unreadable = {}
+        for name in found:
             if name not in self._known:
                 folder = location.prefix + name[: name.rfind("/") + 1]
                 try:
                     self._known[name] = Index(f"{self.local}/{name}", location.source.place, folder)
-                    self.unreadable.pop(name, None)
                 except DamagedError as error:
-                    self.unreadable[name] = str(error)
+                    unreadable[name] = f"{error}. Copy or merge the run again."
+        self.unreadable = unreadable | lost_files.losses(self.path, names, found)
         indexes = sorted(self._known.values(), key=lambda index: (index.rank, index.header.started))
         attempts: dict[int, int] = {}
         for index in indexes:
@@ -147,9 +160,10 @@ class Run:
     def absent_ranks(self) -> list[int]:
         return sorted(set(range(self.world_size)) - set(self.ranks))
 
-    def newest(self) -> dict[int, Index]:
-        """Return the index of each rank's own process, in its newest attempt."""
-        return {index.rank: index for index in self.indexes if index.worker is None}
+    def newest(self, attempt: int | None = None) -> dict[int, Index]:
+        """Return the index of each rank's own process, in its newest attempt or in the one that is given."""
+        own = (index for index in self.indexes if index.worker is None)
+        return {index.rank: index for index in own if attempt in (None, index.attempt)}
 
     def select(self, steps: Selection | None = None, ranks: Selection | None = None) -> RecordList:
         with self._lock:

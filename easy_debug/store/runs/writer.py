@@ -47,6 +47,8 @@ class Writer:
         self.lines_written = 0
         # The step of the last record.
         self.step: int | None = None
+        # The number and the size of the last segment of the log of collectives.
+        self.log_position: tuple[int, int] | None = None
         self._lock = threading.RLock()
         self._uuids = itertools.count(int.from_bytes(os.urandom(3), "little"))
         self._calls: dict[tuple[Role, str], int] = {}
@@ -55,7 +57,7 @@ class Writer:
         self._pack: tuple[str, int] | None = None
 
         header.format, header.version, header.writer, header.started = FORMAT, VERSION, self.id, self._start_time()
-        data = codec.encode(header)
+        data = codec.encode_index_line(header)
         self.put(self.index_name, [data])
         self._index_path = os.path.join(folder, self.index_name)
         self._index = os.open(self._index_path, os.O_WRONLY | os.O_APPEND)
@@ -178,7 +180,7 @@ class Writer:
     def _append(self, line: Record | Event) -> None:
         seq, size = self.lines_written, self.index_size
         line.seq, line.time = seq, time.time_ns() // 1_000_000 / 1000
-        data = codec.encode(line)
+        data = codec.encode_index_line(line)
         try:
             write_all(self._index, [data])
             self.lines_written, self.index_size, self.ended = seq + 1, size + len(data), isinstance(line, End)
@@ -191,6 +193,7 @@ class Writer:
 
     def end(self, event: End) -> None:
         if not self.ended:
+            event.log = self.log_position
             self.event(event)
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import json
+import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +14,7 @@ from typing import IO, Any
 from easy_debug.base.errors import DamagedError, EasyDebugError
 from easy_debug.base.progress import progress
 from easy_debug.base.selection import Selection, selects
-from easy_debug.schema import codec
-from easy_debug.schema.file_names import RANK_PREFIX, TEMPORARY
+from easy_debug.schema.file_names import MERGING_PREFIX, RANK_PREFIX, TEMPORARY
 from easy_debug.schema.leaf import Leaf
 from easy_debug.store.formats.buffers import MAP_FROM, open_buffer
 from easy_debug.store.runs import collective_log
@@ -25,6 +24,10 @@ from easy_debug.store.runs.read_values import ValueFile, stored_size
 from easy_debug.store.runs.run import Run, open_run
 from easy_debug.store.runs.stored_record import StoredRecord
 from easy_debug.store.sources import is_remote, is_safe_name
+from easy_debug.store.transfer import index_union
+from easy_debug.store.transfer.receipt import Receipt, Stamp
+
+_LOCK = ".merge-lock"
 
 
 @dataclass
@@ -47,6 +50,41 @@ class _Wanted:
         return self.file.size or max(
             (leaf.offset + stored_size(leaf) for leaf in self.leaves if leaf.offset is not None), default=0
         )
+
+    def backdate(self, file: int | str) -> None:
+        """Date it as when it was written, which tells readers that nothing has touched it since."""
+        os.utime(file, (self.written, self.written - 1))
+
+    def accepts(self, path: str) -> bool:
+        """Verify a copy that is already there."""
+        try:
+            self.file.check(open_buffer(path), self.leaves)
+            self.backdate(path)
+        except (OSError, EasyDebugError):
+            return False
+        return True
+
+
+@dataclass
+class _Plan:
+    """What is to be brought of one writer."""
+
+    index: Index
+    folder: str
+    steps: Selection | None
+    files: dict[str, _Wanted]
+    receipt: Receipt
+
+    def lacking(self) -> Iterator[tuple[_Wanted, str]]:
+        """Yield the files that have no sound copy yet, each with its path."""
+        present = set(os.listdir(self.folder))
+        for name, wanted in self.files.items():
+            path = f"{self.folder}/{name}"
+            is_there = name in present and (
+                self.receipt.vouches_for(self.folder, name, wanted.size) or wanted.accepts(path)
+            )
+            if not is_there:
+                yield wanted, path
 
 
 def _refuse_mismatch(runs: list[Run], run_id: str | None) -> None:
@@ -117,28 +155,36 @@ class _Merger:
     def _target(self, index: Index) -> str:
         return f"{self.output}/{self._folder(index)}{os.path.basename(index.path)}"
 
-    def _header(self, index: Index, partial: bool) -> bytes:
-        return codec.rewrite_header(index.header_line, self.run_id, partial)
-
     def _is_current(self, index: Index) -> bool:
-        """Whether an earlier merge took all of this index, and its files are still there."""
-        target = self._target(index)
-        try:
-            with open(target, "rb") as file:
-                same = file.readline() == self._header(index, False) and file.read() == index.body()
-            with open(self._receipt(index), "rb") as file:
-                sizes = json.load(file)
-            folder = os.path.dirname(target)
-            return same and all(os.stat(f"{folder}/{name}").st_size >= size for name, size in sizes.items())
-        except (OSError, ValueError):
+        """Whether an earlier merge took all of this index, and nothing has touched its files since."""
+        target, receipt = self._target(index), Receipt.read(self._receipt(index))
+        if not (receipt.is_whole and os.path.exists(target)):
             return False
+        with open(target, "rb") as file:
+            is_same = file.read() == index_union.whole_copy(index, self.run_id)
+        folder = os.path.dirname(target)
+        return is_same and all(receipt.vouches_for(folder, name) for name in receipt.files)
+
+    def _marker(self, index: Index) -> str:
+        return f"{self.output}/{MERGING_PREFIX}{index.header.writer}"
+
+    @contextlib.contextmanager
+    def marked_unfinished(self, runs: list[Run]) -> Iterator[None]:
+        """Whatever breaks the merge off leaves the marks, which tell readers that the run is not whole."""
+        markers = {self._marker(index) for run in runs for index in run.indexes if selects(self.ranks, index.rank)}
+        for marker in markers:
+            open(marker, "wb").close()
+        yield
+        for marker in markers:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(marker)
 
     def _receipt(self, index: Index) -> str:
         return f"{self.output}/{self._folder(index)}.merged-{index.header.writer}"
 
-    def _wanted(self, index: Index) -> dict[str, _Wanted]:
+    def _wanted(self, index: Index, steps: Selection | None) -> dict[str, _Wanted]:
         wanted: dict[str, _Wanted] = {}
-        spans = index.spans[[selects(self.steps, step) for step in index.spans[:, STEP].tolist()]]
+        spans = index.spans[[selects(steps, step) for step in index.spans[:, STEP].tolist()]]
         for record in index.read_spans(spans):
             for leaf in record.leaves:
                 if file := StoredRecord(record, index).value_file(leaf):
@@ -159,15 +205,16 @@ class _Merger:
                 data = open_buffer(file.name)
             wanted.file.check(data, wanted.leaves)
             file.flush()
-            # Dated as when it was written, which tells readers that nothing has touched it since.
-            os.utime(file.fileno(), (wanted.written, wanted.written - 1))
+            wanted.backdate(file.fileno())
         return len(data)
 
     def _fetch(
         self, location: Location, batch: dict[str, tuple[_Wanted, str]], advance: Callable[[int], Any]
-    ) -> list[Any]:
+    ) -> dict[str, int | EasyDebugError]:
         """Return the size of each file that arrived, and the error of each that did not."""
-        results: dict[str, Any] = {name: wanted.file.missing() for name, (wanted, _) in batch.items()}
+        results: dict[str, int | EasyDebugError] = {
+            name: wanted.file.missing() for name, (wanted, _) in batch.items()
+        }
         for name, stream in location.source.stream(list(batch)):
             wanted, path = batch[name]
             try:
@@ -177,58 +224,55 @@ class _Merger:
                     raise
                 results[name] = error
             advance(wanted.size)
-        return list(results.values())
+        return results
 
-    def _write_index(self, index: Index) -> None:
-        target, body = self._target(index), index.body()
-        partial = index.header.partial
-        old = Index(target, self.output, "") if _has_header(target) else None
-        if old:
-            old.scan()
-        if self.steps is not None or (old and not body.startswith(old.body())):
-            taken = [line for line in body.splitlines(keepends=True) if self._takes(line)]
-            union = {_seq(line): line for line in [*(old.body().splitlines(keepends=True) if old else ()), *taken]}
-            body = b"".join(union[seq] for seq in sorted(union))
-            whole = sorted(union) == list(range(len(union))) and len(union) > index.last_seq
-            partial = not whole and (partial or self.steps is not None or bool(old and old.header.partial))
+    def _plan(self, index: Index) -> _Plan:
+        target = self._target(index)
+        folder = os.path.dirname(target)
+        os.makedirs(folder, exist_ok=True)
+        steps = self.steps and index_union.steps_to_take(self.steps, _scanned(target))
+        return _Plan(index, folder, steps, self._wanted(index, steps), Receipt.read(self._receipt(index)))
+
+    def _settle(self, plan: _Plan, failed: set[str]) -> None:
+        """Called last, so that an interrupted merge never names a value that has not arrived."""
+        index, receipt, target = plan.index, plan.receipt, self._target(plan.index)
+        data = index_union.union(index, _scanned(target), plan.steps, self.run_id)
         with _replacing(target) as file:
-            file.write(self._header(index, partial) + body)
-
-    def _takes(self, line: bytes) -> bool:
-        step = codec.step_of(line)
-        return step is None or selects(self.steps, step)
+            file.write(data)
+        receipt.is_whole = plan.steps is None
+        for name, wanted in plan.files.items():
+            if wanted.file.name in failed:
+                receipt.files.pop(name, None)
+                receipt.is_whole &= bool(wanted.file.excuse)
+            else:
+                receipt.files[name] = wanted.size, Stamp.of(f"{plan.folder}/{name}")
+        with _replacing(self._receipt(index)) as file:
+            file.write(receipt.encode())
 
     def add(self, run: Run, pool: ThreadPoolExecutor, workers: int) -> None:
-        assert run.location
+        location = run.location
+        assert location
         indexes = [index for index in run.indexes if selects(self.ranks, index.rank)]
-        stale = {index: self._wanted(index) for index in indexes if not self._is_current(index)}
-        todo: dict[str, tuple[_Wanted, str]] = {}
-        for index, files in stale.items():
-            folder = os.path.dirname(self._target(index))
-            os.makedirs(folder, exist_ok=True)
-            present = set(os.listdir(folder))
-            for name, wanted in files.items():
-                if name not in present or os.path.getsize(f"{folder}/{name}") < wanted.size:
-                    todo[wanted.file.name] = (wanted, f"{folder}/{name}")
-        source = run.location.source
+        plans = [self._plan(index) for index in indexes if not self._is_current(index)]
+        todo = {wanted.file.name: (wanted, path) for plan in plans for wanted, path in plan.lacking()}
         names = list(todo)
-        lanes = workers if source.parallel else 1
+        lanes = workers if location.source.parallel else 1
         size = -(-len(names) // lanes) or 1
         batches = [{name: todo[name] for name in names[at : at + size]} for at in range(0, len(names), size)]
+        results: dict[str, int | EasyDebugError] = {}
         with progress(run.path[-40:], sum(wanted.size for wanted, _ in todo.values())) as advance:
-            for results in pool.map(lambda batch: self._fetch(run.location, batch, advance), batches):  # type: ignore[arg-type]
-                self.result.files += sum(isinstance(result, int) for result in results)
-                self.result.size += sum(result for result in results if isinstance(result, int))
-                self.result.damage += [str(result) for result in results if isinstance(result, DamagedError)]
-        for index, files in stale.items():
-            # Last, so that an interrupted merge never names a value that has not arrived.
-            self._write_index(index)
-            sizes = {name: wanted.size for name, wanted in files.items() if not wanted.file.excuse}
-            with _replacing(self._receipt(index)) as file:
-                file.write(json.dumps(sizes).encode() if self.steps is None else b"")
+            for of_batch in pool.map(lambda batch: self._fetch(location, batch, advance), batches):
+                results |= of_batch
+        sizes = [result for result in results.values() if isinstance(result, int)]
+        self.result.files += len(sizes)
+        self.result.size += sum(sizes)
+        self.result.damage += [str(result) for result in results.values() if isinstance(result, DamagedError)]
+        failed = {name for name, result in results.items() if not isinstance(result, int)}
+        for plan in plans:
+            self._settle(plan, failed)
         for index in indexes:
             self._copy_side_files(index)
-            self.result.damage += index.damage
+            self.result.damage += filter(None, [*index.flaws, collective_log.loss(index)])
         self.result.damage += run.unreadable.values()
 
     def _copy_side_files(self, index: Index) -> None:
@@ -238,19 +282,35 @@ class _Merger:
                 shutil.copyfileobj(original, file)
 
 
-def _has_header(path: str) -> bool:
+def _scanned(path: str) -> Index | None:
     try:
-        Index(path, "", "")
+        index = Index(path, "", "")
     except (FileNotFoundError, DamagedError):
-        return False
-    return True
+        return None
+    index.scan()
+    return index
 
 
-def _seq(line: bytes) -> int:
+@contextlib.contextmanager
+def _alone_in(output: str) -> Iterator[None]:
+    """Wait for any other merge into the folder. The lock ends with its process, however that ends."""
+    os.makedirs(output, exist_ok=True)
+    with open(f"{output}/{_LOCK}", "ab") as lock:
+        with contextlib.suppress(OSError):  # Some shared file systems are mounted without locks.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _refuse_other_run_in(output: str, runs: list[Run], run_id: str | None) -> None:
     try:
-        return codec.decode_line(line).seq
-    except ValueError:
-        return -1
+        earlier = open_run(output) if local_index_names(output) else None
+    except DamagedError:  # No index there can be read, and this merge writes them anew.
+        return
+    if earlier is None:
+        return
+    _refuse_mismatch([*runs, earlier], run_id)
+    if run_id not in (None, earlier.id):
+        raise EasyDebugError(f"{output} already holds the run {earlier.id}. Pass that to --run-id, or another -o.")
 
 
 def merge(
@@ -268,24 +328,26 @@ def merge(
         if run.location is None:
             raise EasyDebugError(f"{run.path} has no index, so it is not a run. Copy such folders with cp.")
     _refuse_output(output, runs)
-    earlier = [open_run(output)] if os.path.isdir(output) and local_index_names(output) else []
-    _refuse_mismatch(runs + earlier, run_id)
-    if earlier and run_id not in (None, earlier[0].id):
-        raise EasyDebugError(
-            f"{output} already holds the run {earlier[0].id}. Pass that to --run-id, or another -o."
-        )
+    _refuse_mismatch(runs, run_id)
     if not any(selects(ranks, rank) for run in runs for rank in run.ranks):
         raise EasyDebugError(f"no source has a rank in {ranks and ranks.text}. Check --ranks.")
 
     merger = _Merger(output, run_id or runs[0].id, steps, ranks)
     merger.result.sources = [run.path for run in runs]
-    workers = 16 if any(map(is_remote, sources)) else min(8, os.cpu_count() or 1)
+    is_far = any(map(is_remote, sources))
+    workers = 16 if is_far else min(8, os.cpu_count() or 1)
+    # Two sources may hold the same writer, and must not write its files at once.
+    writers = [index.header.writer for run in runs for index in run.indexes]
+    at_once = is_far and len(set(writers)) == len(writers)
     try:
-        with ThreadPoolExecutor(workers) as files, ThreadPoolExecutor(8) as hosts:
-            # Two sources may hold the same writer, and must not write its files at once.
-            writers = [index.header.writer for run in runs for index in run.indexes]
-            at_once = len(set(writers)) == len(writers) and any(map(is_remote, sources))
-            list((hosts.map if at_once else map)(lambda run: merger.add(run, files, workers), runs))
+        with _alone_in(output):
+            _refuse_other_run_in(output, runs, run_id)
+            with (
+                merger.marked_unfinished(runs),
+                ThreadPoolExecutor(workers) as files,
+                ThreadPoolExecutor(8) as hosts,
+            ):
+                list((hosts.map if at_once else map)(lambda run: merger.add(run, files, workers), runs))
     except OSError as error:
         raise EasyDebugError(
             f"{error.filename or output}: {error.strerror}. Mend that, and merge again to resume."
