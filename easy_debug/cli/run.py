@@ -21,7 +21,11 @@ from easy_debug.base.text import escape
 from easy_debug.capture.unchanged_script import as_main, start, subprocesses
 from easy_debug.interactive.console import write_whole
 from easy_debug.ranks.job import job
+from easy_debug.schema.file_names import RANK_PREFIX, index_name
 from easy_debug.schema.roles import parse_phases
+
+# The runs of the experiment, each with those of its ranks' indexes that are looked at.
+_Runs = dict[str, set[str]]
 
 
 def _set_environment(arguments: argparse.Namespace) -> None:
@@ -73,28 +77,53 @@ def _launch(words: list[str], is_module: bool) -> int:
         as_main.run(words, is_module)
     except Exception as error:
         uncaught = error
+        _mark_failure(error, earlier_runs)
     except KeyboardInterrupt as interrupt:
+        _mark_failure(interrupt, earlier_runs)
         as_main.hide_our_frames(interrupt)
+        raise
+    except SystemExit as leaving:
+        if leaving.code not in (None, 0):
+            _mark_failure(leaving, earlier_runs)
         raise
     else:
         return 0
     finally:
         _say_what_next(earlier_runs)
-    if _lifetime():
-        _lifetime().finish(uncaught)
     return as_main.report_uncaught(uncaught)
 
 
-def _runs() -> set[str]:
+def _mark_failure(error: BaseException, earlier_runs: _Runs) -> None:
+    """End the run with the error. A job that has recorded nothing yet gets a run that says so."""
+    with contextlib.suppress(Exception):
+        from easy_debug.capture.recording import lifetime
+
+        with contextlib.suppress(Exception):
+            if job.who().world_size != 1 or _new_run(earlier_runs) is None:
+                lifetime.begin_run_of_failed_job()
+        lifetime.finish(error)
+
+
+def _runs() -> _Runs:
     settings = config.settings()
-    return set(glob.glob(os.path.join(glob.escape(os.path.join(settings.root, settings.path)), "*")))
+    experiment = glob.escape(os.path.join(settings.root, settings.path))
+    runs: _Runs = {folder: set() for folder in glob.glob(os.path.join(experiment, "*"))}
+    # A run with a name that was given is used again, and then only its indexes are new.
+    for folder in runs:
+        if os.path.basename(folder) == settings.run_id:
+            runs[folder].update(glob.glob(f"{glob.escape(folder)}/{RANK_PREFIX}*/{index_name('*')}"))
+    return runs
 
 
-def _say_what_next(earlier_runs: set[str]) -> None:
+def _new_run(earlier_runs: _Runs) -> str | None:
+    return next((folder for folder, indexes in _runs().items() if earlier_runs.get(folder) != indexes), None)
+
+
+def _say_what_next(earlier_runs: _Runs) -> None:
     if job.who().rank and os.environ.get("LOCAL_RANK") != "0":
         return
     session = _lifetime() and _lifetime().existing()
-    folder = session.run_folder if session else next(iter(_runs() - earlier_runs), None)
+    folder = session.run_folder if session else _new_run(earlier_runs)
     lines = []
     may_still_train = sum(not thread.daemon for thread in threading.enumerate()) > 1
     if not (start.has_found_model() or may_still_train) and (session or not folder):

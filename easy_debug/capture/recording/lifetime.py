@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 
 from easy_debug import config
 from easy_debug.base.errors import describe
@@ -37,11 +38,16 @@ _lock = threading.RLock()
 _session: Session | None = None
 _earlier_mirrors: list[Mirror] = []
 _exit_hooked_in = 0
+_has_recorded = False
+# What ended the job. Its threads and exit handlers may record on, and the end is then marked again.
+_fatal: BaseException | None = None
+# Whether this process was to record, had it lived. The command that watches a whole job knows better.
+was_meant_to_record: Callable[[], bool] = lambda: True  # noqa: E731
 
 
 def _after_fork() -> None:
-    global _lock, _session
-    _lock, _session = threading.RLock(), None
+    global _lock, _session, _fatal
+    _lock, _session, _fatal = threading.RLock(), None, None
     _earlier_mirrors.clear()
     for listeners in (flushing, ending, exiting):
         listeners.clear()
@@ -55,7 +61,7 @@ def existing() -> Session | None:
 
 
 def current(settings: config.Settings, me: Identity) -> Session:
-    global _session
+    global _session, _has_recorded
     with _lock:
         run_id, old = job.run_id(me, settings), _session
         is_same = old is not None and old.settings is settings and old.me == me and old.run_id == run_id
@@ -66,7 +72,7 @@ def current(settings: config.Settings, me: Identity) -> Session:
             close()
             vanished_folder.tell_new_half(old)
         if _session is None:
-            _session = Session(settings, me, run_id)
+            _session, _has_recorded = Session(settings, me, run_id), True
             config.keep_dotenv()
             hook_exit()
         gaps.pay(_session.say_once)
@@ -112,14 +118,26 @@ def hook_exit() -> None:
 
 
 def _finish_at_exit() -> None:
-    finish(_fatal_exception())
+    error = _fatal or _fatal_exception()
+    if error is not None and not _has_recorded:
+        with contextlib.suppress(Exception):
+            if was_meant_to_record():
+                begin_run_of_failed_job()
+    finish(error)
+
+
+def begin_run_of_failed_job() -> None:
+    """Without a run of its own, the one before it would be taken for the newest."""
+    settings, me = config.settings(), job.who()
+    if _session is None and config.enabled() and me.worker is None and selects(settings.ranks, me.rank):
+        current(settings, me)
 
 
 def _fatal_exception() -> BaseException | None:
     """Return the exception that is ending the process, without taking sys.excepthook from the job."""
     error = sys.exc_info()[1]
     if isinstance(error, SystemExit):
-        error = error.__context__ if error.code else None
+        error = None if error.code in (None, 0) else error.__context__ or error
     interactive = hasattr(sys, "ps1") or "pytest" in sys.modules or "IPython" in sys.modules
     return error or (None if interactive else getattr(sys, "last_value", None))
 
@@ -135,6 +153,8 @@ def _end(error: BaseException | None) -> End:
 
 def finish(error: BaseException | None = None) -> None:
     """Write what is held back, mark the end, and give the mirrors a bounded time to catch up."""
+    global _fatal
+    _fatal = error
     with contextlib.suppress(Exception):
         ending.call(error)
         if error:

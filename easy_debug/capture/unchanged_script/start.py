@@ -66,6 +66,10 @@ def _is_wanted() -> bool:
     return me.world_size != 1 and (me.told_by == "group" or identity.rank_variables() != parents_rank)
 
 
+def _is_rank() -> bool:
+    return identity.who().world_size != 1 and _is_wanted()
+
+
 def has_found_model() -> bool:
     return _discovery is not None and _discovery.has_found_model
 
@@ -85,8 +89,11 @@ def _watch(request: Request) -> None:
 
     from easy_debug.capture.probes import collectives
     from easy_debug.capture.probes.watch import watch_ops
+    from easy_debug.capture.recording import lifetime
     from easy_debug.capture.unchanged_script.discovery import Discovery
 
+    # The command speaks for the script's own process, and a helper's failure is the script's to judge.
+    lifetime.was_meant_to_record = _is_rank
     _discovery = Discovery(request.phases, request.on_nonfinite, request.inside_compiled, _is_wanted)
     if request.collectives and torch.distributed.is_available():
         if request.in_child:  # It does not yet know whether it is a rank or a DataLoader's worker.
