@@ -76,7 +76,10 @@ def test_a_stored_run_opens_whole(sample):
     report = ed.check(sample)
     assert where(report) == ("replica", "odd", "", 1, [0, 1]) and report.warnings == []
     ed.compare_runs(
-        record("now", sample_job, 2), sample, include="tensor|array|json|pickle|text|fingerprint|odd|optimizer"
+        record("now", sample_job, 2),
+        sample,
+        include="tensor|array|json|pickle|text|fingerprint|odd|optimizer",
+        ignore="replica-mismatch=odd",
     ).assert_ok()
     assert cli("merge", sample, "-o", "merged").status == 0
 

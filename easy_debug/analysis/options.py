@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from msgspec import structs
@@ -60,8 +61,27 @@ def _tolerance(value: Any) -> float:
     raise EasyDebugError(f"{value!r} is not a tolerance; give a number from 0 up, such as 1e-3")
 
 
-def _matches(pattern: re.Pattern[str], name: str, leaf: str) -> bool:
-    return bool(pattern.search(name) or (leaf and pattern.search(f"{name}.{leaf}" if name else leaf)))
+def as_flags(in_force: Mapping[str, Any]) -> str:
+    return " ".join(
+        f"--{flag} {shlex.quote(str(value))}"
+        for flag, given in in_force.items()
+        for value in (given if isinstance(given, list) else [given])
+    )
+
+
+def _pattern_texts(given: Any) -> list[str]:
+    patterns = given if isinstance(given, (list, tuple, set)) else [given]
+    return [parse_pattern(pattern).pattern for pattern in patterns if pattern is not None]
+
+
+@dataclass
+class _NamesMet:
+    """What the filters on names have done with those that they were shown."""
+
+    any: bool = False
+    included: bool = False
+    excluded: bool = False
+    admitted: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,7 +102,12 @@ class Options:
     allow_pickle: bool = False
     workers: int = 1
     dask: str | None = None
+    # The flags that narrow or loosen a verdict, as they were given.
+    in_force: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    # Whether names are given as the source has them. Patterns are always written for the renamed ones.
+    renames_first: bool = False
     _matched: set[str] = field(default_factory=set, compare=False)
+    _met: _NamesMet = field(default_factory=_NamesMet, compare=False)
 
     @classmethod
     def of(
@@ -112,7 +137,7 @@ class Options:
             raise EasyDebugError("--exact allows no tolerance; leave out one of them")
         if workers is not None and workers < 1:
             raise EasyDebugError(f"--workers {workers} is too few; give 1 or more")
-        return cls(
+        options = cls(
             exact=exact,
             bounds=bounds,
             tolerances=_by_pattern(tolerance, "--tolerance PATTERN=ERROR", _tolerance),
@@ -129,6 +154,20 @@ class Options:
             allow_pickle=allow_pickle,
             workers=workers or 1,
             dask=dask,
+        )
+        in_force = {
+            "steps": options.steps and options.steps.text,
+            "ranks": options.ranks and options.ranks.text,
+            "include": _pattern_texts(include),
+            "exclude": _pattern_texts(exclude),
+            "keys": list(options.keys),
+            "ignore": [f"{code}={pattern.pattern}" if pattern else code for code, pattern in options.ignored],
+            "tolerance": [f"{pattern.pattern}={limit:g}" for pattern, limit in options.tolerances],
+            "rtol": None if rtol is None else float(rtol),
+            "atol": None if atol is None else float(atol),
+        }
+        return replace(
+            options, in_force={flag: given for flag, given in in_force.items() if given not in (None, [])}
         )
 
     @property
@@ -149,16 +188,46 @@ class Options:
     def ignores(self, code: str, name: str | None = None, leaf: str = "") -> bool:
         """Without a name, whether all of the rule is silenced."""
         patterns = [pattern for ignored, pattern in self.ignored if ignored == code]
-        return any(pattern is None or (name is not None and _matches(pattern, name, leaf)) for pattern in patterns)
+        return any(
+            pattern is None or (name is not None and self._matches(pattern, name, leaf)) for pattern in patterns
+        )
 
     def wants(self, name: str, leaf: str = "") -> bool:
-        if self.include is not None and not _matches(self.include, name, leaf):
+        if self.include is None and self.exclude is None:
+            return True
+        met = self._met
+        met.any = True
+        if self.include is not None and not self._matches(self.include, name, leaf):
             return False
-        return self.exclude is None or not _matches(self.exclude, name, leaf)
+        is_excluded = self.exclude is not None and self._matches(self.exclude, name, leaf)
+        met.included = True
+        met.excluded |= is_excluded
+        met.admitted |= not is_excluded
+        return not is_excluded
+
+    def _matches(self, pattern: re.Pattern[str], name: str, leaf: str) -> bool:
+        if self.renames_first:
+            name, leaf = self.renamed(name), self.renamed(leaf)
+        return bool(pattern.search(name) or (leaf and pattern.search(f"{name}.{leaf}" if name else leaf)))
+
+    def flag(self, name: str) -> str:
+        """Return one of the flags in force, as a command line would have it."""
+        return as_flags({name: self.in_force.get(name, [])})
+
+    def why_no_name_passed(self) -> str | None:
+        if not self._met.any or self._met.admitted:
+            return None
+        if not self._met.included:
+            return f"{self.flag('include')} matches nothing. Check it against the names that `ls` or `view` lists."
+        return f"{self.flag('exclude')} leaves nothing to compare. Narrow the pattern."
+
+    @property
+    def excluded_nothing(self) -> bool:
+        return self.exclude is not None and self._met.admitted and not self._met.excluded
 
     def _first(self, entries: ByPattern, name: str, leaf: str) -> Any:
         for pattern, value in entries:
-            if _matches(pattern, name, leaf):
+            if self._matches(pattern, name, leaf):
                 self._matched.add(pattern.pattern)
                 return value
         return None

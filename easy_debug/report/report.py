@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import math
 import os
 from typing import Any
 
@@ -13,6 +14,11 @@ from easy_debug.report.page import render as page
 
 SCHEMA = 1
 _EXIT_STATUS = {Verdict.IDENTICAL: 0, Verdict.CLOSE: 0, Verdict.DIFFERENT: 1, Verdict.INCONCLUSIVE: 2}
+
+
+def _as_json(given: Any) -> Any:
+    """JSON has no infinity, which a tolerance may be."""
+    return str(given) if given == math.inf else given
 
 
 class Report:
@@ -53,7 +59,7 @@ class Report:
     def checks(self) -> list[dict[str, str | None]]:
         return [
             {"code": code, "status": status.value, "reason": reason}
-            for code, status, reason in self._outcome.checks
+            for code, status, reason, _ in self._outcome.checks
         ]
 
     def assert_ok(self) -> None:
@@ -86,6 +92,8 @@ class Report:
             "first_inexact": outcome.inexact,
             "notes": text.notes(outcome),
             "checks": self.checks,
+            "summary": text.summary(outcome, self._findings),
+            "filters": {flag: _as_json(given) for flag, given in outcome.filters.items()},
         }
 
     def text(self, colour: bool = False) -> str:

@@ -7,13 +7,14 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from easy_debug.analysis.findings.outcome import Outcome, Verdict
+from easy_debug.analysis.findings.outcome import Outcome, Status, Verdict
+from easy_debug.analysis.options import as_flags
 from easy_debug.base.text import count, escape, shorten, some
 from easy_debug.report.finding_view import FindingView
 
 _COLOURS = {Verdict.IDENTICAL: "32", Verdict.CLOSE: "32", Verdict.DIFFERENT: "31", Verdict.INCONCLUSIVE: "33"}
 _SHOWN_WARNINGS = 5
-_LONGEST_LINE = 440
+_LONGEST_LINE, _LONGEST_REASON = 440, 80
 Findings = Sequence[FindingView]
 
 
@@ -23,6 +24,29 @@ def summary(outcome: Outcome, findings: Findings) -> str:
         return findings[0].headline
     if outcome.verdict is Verdict.INCONCLUSIVE:
         return outcome.unjudged[0] if outcome.unjudged else "nothing was compared"
+    if outcome.shared_nonfinite is None:
+        return _why_it_passes(outcome)
+    place, step, is_nan = outcome.shared_nonfinite
+    where = (f" in {shorten(place, 120)}" if place else "") + ("" if step is None else f" at step {step}")
+    return f"{_why_it_passes(outcome)}, but all hold {'a NaN' if is_nan else 'an infinity'}{where}"
+
+
+def filters(outcome: Outcome) -> str:
+    """Return what stands beside the verdict."""
+    return f"[with {as_flags(outcome.filters)}]" if outcome.filters else ""
+
+
+def skipped(outcome: Outcome) -> list[str]:
+    """Return one line on the rules that had nothing to go by, or none."""
+    by_reason: dict[str, list[str]] = {}
+    for code, status, reason, applies in outcome.checks if outcome.compared or outcome.findings else ():
+        if status is Status.SKIPPED and applies:
+            by_reason.setdefault(shorten(reason or "", _LONGEST_REASON), []).append(code)
+    groups = [f"{', '.join(codes)} ({reason})" for reason, codes in by_reason.items()]
+    return [f"not checked: {'; '.join(groups)}"] if groups else []
+
+
+def _why_it_passes(outcome: Outcome) -> str:
     if outcome.ignored:
         return "no finding but those that --ignore silenced"
     if outcome.filtered:
@@ -105,7 +129,7 @@ def _body(outcome: Outcome, findings: Findings, detailed: bool) -> Iterator[str]
     # Without a finding, the first of these is the summary.
     unjudged = outcome.unjudged if findings else outcome.unjudged[1:]
     yield from _warnings([*unjudged, *outcome.warnings], detailed)
-    yield from ("", *notes(outcome), footer(outcome))
+    yield from ("", *notes(outcome), *skipped(outcome), footer(outcome))
 
 
 def render(outcome: Outcome, findings: Findings, detailed: bool = False, colour: bool = False) -> str:
@@ -115,6 +139,5 @@ def render(outcome: Outcome, findings: Findings, detailed: bool = False, colour:
     verdict = outcome.verdict.value.upper()
     if colour:
         verdict = f"\x1b[1;{_COLOURS[outcome.verdict]}m{verdict}\x1b[0m"
-    return "\n".join(
-        [f"{verdict}  {safe(summary(outcome, findings))}", *map(safe, _body(outcome, findings, detailed))]
-    )
+    top = "  ".join(filter(None, (verdict, safe(summary(outcome, findings)), safe(filters(outcome)))))
+    return "\n".join([top, *map(safe, _body(outcome, findings, detailed))])

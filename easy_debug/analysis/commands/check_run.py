@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from easy_debug.analysis.engine import registry
 from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
+from easy_debug.analysis.engine.rule import ANY_ROLE
 from easy_debug.analysis.executors import Mapper, mapper
 from easy_debug.analysis.findings.charts import Charts, LastCalls, State
 from easy_debug.analysis.findings.finding import Kind
@@ -16,12 +17,13 @@ from easy_debug.analysis.matching import environments
 from easy_debug.analysis.matching.collectives import RankLog
 from easy_debug.analysis.matching.ranks import RankMatcher
 from easy_debug.analysis.options import Options
-from easy_debug.analysis.timeline import completeness
+from easy_debug.analysis.timeline import completeness, endings
 from easy_debug.analysis.timeline.file_integrity import FileIntegrity
 from easy_debug.base.progress import progress
 from easy_debug.base.selection import Selection, name_numbers, name_ranks, selects
 from easy_debug.base.text import count, some
-from easy_debug.store.runs import collective_log
+from easy_debug.store.runs import collective_log, lost_files
+from easy_debug.store.runs.locate import local_names
 from easy_debug.store.runs.run import Run
 from easy_debug.store.runs.step_reader import StepReader
 from easy_debug.store.sources import is_remote
@@ -69,6 +71,7 @@ class _Examination:
         charts = Charts(self.steps, max(run.world_size, run.ranks[-1] + 1))
         self.outcome = Outcome(has_many_ranks=run.world_size > 1, charts=charts)
         self.outcome.adapter_failure = completeness.adapter_failure(run)
+        completeness.report_lost_indexes(run, self.outcome)
         self.check = Check(run, options, self.outcome)
         self.reader = StepReader(run, self.steps, options.ranks, options.attempt)
         self.files = FileIntegrity(run, every_byte=everything)
@@ -90,7 +93,7 @@ class _Examination:
             self.matcher.take(index, records)
             for rule in self.takers:
                 roles = rule.roles
-                rule.take(index, [record for record in records if record.role in roles])
+                rule.take(index, records if roles is ANY_ROLE else [r for r in records if r.role in roles])
         self.files.settle(self.outcome, run_tasks)
         step.matched = self.matcher.end_step(number)
         self.outcome.charts.mark(number, step.order.ranks, State.EQUAL)
@@ -104,7 +107,7 @@ class _Examination:
         run, ranks = self.run, self.options.ranks
         absent = [rank for rank in run.absent_ranks if selects(ranks, rank)]
         meant_for = [Selection.of(text) for text in self.matcher.meant_for or [None]]
-        expected = completeness.expected_ranks(run, ranks).intersection(absent)
+        expected = completeness.was_to_record(run, absent)
         if lost := [rank for rank in expected if any(selects(chosen, rank) for chosen in meant_for)]:
             verb = "is" if len(lost) == 1 else "are"
             self.outcome.cannot_judge(
@@ -112,6 +115,27 @@ class _Examination:
             )
         elif absent:
             self.outcome.warn(f"{name_ranks(absent)} of {run.world_size}: absent, as the run's own filter asked")
+
+    def _report_ends(self, ends: list[endings.UncleanEnd]) -> None:
+        for end in ends:
+            rules_out_pass = self.everything if end.is_open else not end.is_avoided
+            (self.outcome.cannot_judge if rules_out_pass else self.outcome.warn)(end.text)
+
+    def _report_filters(self) -> None:
+        run, options = self.run, self.options
+        steps = run.steps_with_extras
+        if self.everything and not self.steps:  # The log has the steps that were not recorded, too.
+            logged = (call.step for meeting in self.check.collectives.meetings for call in meeting.calls.values())
+            steps = sorted({*steps, *logged})
+        no_rank = completeness.why_no_rank_matches(run, options.ranks)
+        if message := no_rank or completeness.why_no_step_matches(steps, options.steps):
+            self.outcome.cannot_judge(message)
+
+    def _report_lost_index(self) -> None:
+        if self.run.location is None and any(map(lost_files.is_ours, local_names(self.run.path))):
+            self.outcome.cannot_judge(
+                f"{self.run.path} has dumps but no index, so nothing shows that it is whole. Copy or merge it again."
+            )
 
     def _report_collectives(self) -> None:
         collectives, outcome = self.check.collectives, self.outcome
@@ -130,16 +154,21 @@ class _Examination:
                 f"{some(sharded, 2)}: taken for shards, as they differ across ranks from the first step on; "
                 "watch(layouts=...) or --layout says otherwise"
             )
+        self._report_filters()
+        # A cause goes before what the rules say of its effects.
+        completeness.report_flaws(run, outcome, options.steps, options.ranks)
+        ends = endings.unclean_ends(run, options.steps, options.ranks, options.attempt)
+        self._report_ends([end for end in ends if end.has_failed])
         registry.conclude(self.rules, self.check.ranking, outcome)
         if self.everything:
+            self._report_lost_index()
             self._report_collectives()
-        completeness.report_flaws(run, outcome, options.steps, options.ranks)
+        registry.report_filters(options, outcome)
         completeness.report_choices(run, outcome, self.reader.repeated)
         for line in [*options.unmatched(), *environments.across_ranks(run, self.check.ranks)]:
             outcome.warn(line)
         self._report_absent_ranks()
-        for line in completeness.unclean_ends(run, options.ranks):
-            (outcome.cannot_judge if self.everything else outcome.warn)(line)
+        self._report_ends(ends)
         if self.everything and not outcome.compared:
             # One process has no replicas, but its values were verified and searched for NaNs.
             outcome.compared = outcome.inspected

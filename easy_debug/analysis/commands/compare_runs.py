@@ -6,9 +6,10 @@ import functools
 
 from easy_debug.analysis.engine.compare_rule import Comparison
 from easy_debug.analysis.engine.pair_review import PairReview
+from easy_debug.analysis.engine.replica_review import ReplicaReview
 from easy_debug.analysis.executors import Mapper, mapper
 from easy_debug.analysis.findings.charts import Charts
-from easy_debug.analysis.findings.evidence import JobNumber, RestOnlyScaled, SettingsDiffer
+from easy_debug.analysis.findings.evidence import JobNumber, RestOnlyScaled, SettingsDiffer, Which
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.matching import environments
 from easy_debug.analysis.matching.compared_run import ComparedRun, chosen_attempt, counted_offset
@@ -20,9 +21,9 @@ from easy_debug.analysis.measuring import common_factor
 from easy_debug.analysis.measuring.measure_pair import run_task, settled_by_index
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding.recipes import How, Recipe
-from easy_debug.analysis.timeline import completeness
+from easy_debug.analysis.timeline import completeness, endings
 from easy_debug.base.progress import progress
-from easy_debug.base.selection import name_numbers, name_ranks, selects
+from easy_debug.base.selection import name_numbers, name_ranks, pack_numbers, selects
 from easy_debug.base.text import count
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role
@@ -102,6 +103,13 @@ def _describe_guesses(source: Recipe, baseline: Recipe) -> str:
     return "; ".join(filter(None, (of_source, of_baseline and f"in the baseline, {of_baseline}")))
 
 
+def _why_filters_match_nothing(source: Run, baseline: Run, steps: list[int], options: Options) -> str | None:
+    # Against many ranks, a single process stays whole.
+    runs = [run for run in (source, baseline) if run.world_size > 1] or [source]
+    no_rank = next(filter(None, (completeness.why_no_rank_matches(run, options.ranks) for run in runs)), None)
+    return no_rank or completeness.why_no_step_matches(steps, options.steps)
+
+
 class _RunComparison:
     def __init__(self, source: Run, baseline: Run, noise: Run | None, options: Options):
         self.options = options
@@ -116,6 +124,12 @@ class _RunComparison:
         self.shown_steps = selected(source.steps, baseline.steps)
         self.outcome = Outcome(has_many_ranks=source.world_size > 1, charts=Charts(self.steps, source.world_size))
         self.outcome.adapter_failure = completeness.adapter_failure(source, baseline)
+        every_step = sorted({*(step + offset for step in source.steps_with_extras), *baseline.steps_with_extras})
+        if message := _why_filters_match_nothing(source, baseline, every_step, options):
+            self.outcome.cannot_judge(message)
+            self.steps = self.shown_steps = []
+        for run in filter(None, (source, baseline, noise)):
+            completeness.report_lost_indexes(run, self.outcome)
         if offset and options.step_offset is None:
             self.outcome.notes.append(
                 f"by the trainers' own counts, the source's step 0 is the baseline's step {offset}; see --step-offset"
@@ -131,6 +145,7 @@ class _RunComparison:
         self.comparison = Comparison(options, self.outcome, (self.source, self.baseline))
         self.comparison.job_numbers = {run.world_size: JobNumber.WORLD_SIZE for run in (source, baseline)}
         self.tally, self.review = self.comparison.tally, PairReview(self.comparison)
+        self.replicas = ReplicaReview(self.comparison)
         self.unused = UnusedWeights()
         # The devices whose generators the models draw from.
         self.draws = {index.facts.draws for run in (source, baseline) for index in run.indexes} - {None}
@@ -145,6 +160,7 @@ class _RunComparison:
 
     def step(self, step: int, run_tasks: Mapper) -> None:
         source, baseline = self.source.side(step), self.baseline.side(step)
+        self.replicas.begin_step(step, (source, baseline))
         pairs = self.aligner.pairs(step, source, baseline)
         _measure(pairs, run_tasks)
         damaged = self.source.files.settle(self.outcome, run_tasks) | self.baseline.files.settle(
@@ -165,6 +181,8 @@ class _RunComparison:
             had_differed = self.comparison.has_differed
             of_whole_batch = noise.get((pair.site._replace(micro=0), pair.leaf)) if noise else None
             self.review.take(pair, noise.get((pair.site, pair.leaf), of_whole_batch))
+            if self.replicas.has_suspects:
+                self.replicas.place(pair, self.review.order)
             if (
                 pair.recipes
                 and pair.results
@@ -229,18 +247,35 @@ class _RunComparison:
                 f"from step {since} on, the runs have drifted so far apart that a fault could hide; {rest}"
             )
 
-    def _report_health(self, noun: str, compared: ComparedRun) -> None:
-        run, outcome, ranks = compared.run, self.outcome, self.options.ranks
-        completeness.report_flaws(run, outcome, None if compared.offset else self.options.steps, compared.ranks)
+    def _report_health(self, noun: str, compared: ComparedRun, run: Run) -> None:
+        outcome, options = self.outcome, self.options
+        completeness.report_flaws(run, outcome, None if compared.offset else options.steps, compared.ranks)
         completeness.report_choices(run, outcome, compared.reader.repeated, noun)
-        if self.options.attempt is None and chosen_attempt(run, self.options) is not None:
+        if options.attempt is None and chosen_attempt(run, options) is not None:
             outcome.warn(
                 f"the {noun}'s attempts began at different steps; the newest is compared (--attempt picks one)"
             )
-        if absent := [rank for rank in run.absent_ranks if selects(ranks, rank)]:
-            outcome.warn(f"the {noun} lacks {name_ranks(absent)} of {run.world_size}: absent, so not compared")
-        for line in completeness.unclean_ends(run, ranks)[:2]:
-            outcome.warn(f"in the {noun}, {line}")
+        ends = endings.unclean_ends(run, options.steps, compared.ranks, compared.attempt, compared.offset)
+        # What a run for --noise lacks only makes the verdict stricter.
+        fatal = [end for end in ends if not (end.is_open or end.is_avoided or compared is self.noise)]
+        for end in (fatal or ends)[:2]:
+            (outcome.cannot_judge if fatal else outcome.warn)(f"in the {noun}, {end.text}")
+
+    def _report_absent_ranks(self, which: Which) -> None:
+        own, other = ((self.source, self.baseline)[side] for side in (which, which.other))
+        run = own.run
+        absent = [rank for rank in run.absent_ranks if selects(self.options.ranks, rank)]
+        lacked_by_both = set(other.run.absent_ranks) if other.run.world_size == run.world_size else set()
+        if lost := (own.wanted(absent) | other.wanted(absent)) - lacked_by_both:
+            remedy = "Merge in the folders of all hosts" if own.wanted(lost) else "Record them too"
+            self.outcome.cannot_judge(
+                f"the {which.noun} lacks {name_ranks(lost)} of {run.world_size}. "
+                f"{remedy}, or pass --ranks {pack_numbers(run.ranks)} to compare only what is there."
+            )
+        elif absent:
+            self.outcome.warn(
+                f"the {which.noun} lacks {name_ranks(absent)} of {run.world_size}: absent, so not compared"
+            )
 
     def _report_settings(self) -> None:
         changes = environments.between_runs(self.source.run, self.baseline.run)
@@ -253,13 +288,19 @@ class _RunComparison:
         if changes.command:
             self.outcome.notes.append(SettingsDiffer({"arguments": changes.command}).describe("the commands"))
 
-    def finish(self) -> Outcome:
+    def finish(self, indexed: tuple[Run, Run]) -> Outcome:
+        """`indexed` are the runs as they were opened, before any was read by its files."""
         outcome = self.outcome
+        for which, compared in zip(Which, (self.source, self.baseline)):
+            self._report_health(which.noun, compared, indexed[which])
+            self._report_absent_ranks(which)
+        if self.noise is not None:
+            self._report_health("noise", self.noise, self.noise.run)
+        checks = self.replicas.conclude()
         self.review.conclude()
+        outcome.checks += checks
+        self.replicas.warn_of_baseline()
         self._report_drift()
-        for noun, compared in (("source", self.source), ("baseline", self.baseline), ("noise", self.noise)):
-            if compared is not None:
-                self._report_health(noun, compared)
         self._report_settings()
         for note in [*self.aligner.fitter.notes, *self.options.unmatched()]:
             outcome.warn(note)
@@ -272,6 +313,7 @@ class _RunComparison:
 
 
 def compare_runs(source: Run, baseline: Run, noise: Run | None, options: Options) -> Outcome:
+    indexed = source, baseline
     if (source.location is None) != (baseline.location is None):
         # Names in an index are not file names, so the run that has one is read by its files too.
         source, baseline = (
@@ -283,7 +325,7 @@ def compare_runs(source: Run, baseline: Run, noise: Run | None, options: Options
         for step in comparison.steps:
             comparison.step(step, run_tasks)
             advance(1)
-    outcome = comparison.finish()
+    outcome = comparison.finish(indexed)
     if source.path == baseline.path:
         outcome.warn(f"the source and the baseline are the same run, {source.path}")
     return outcome

@@ -63,10 +63,7 @@ class Check:
     @functools.cached_property
     def collectives(self) -> Collectives:
         """The logs of all ranks, whatever the filters: who waits for whom cannot be told from some of them."""
-        attempt = self.options.attempt
-        if attempt is None:
-            return Collectives(self.run.newest().values())
-        return Collectives(index for index in self.run.indexes if not index.worker and index.attempt == attempt)
+        return Collectives(self.run.newest(self.options.attempt).values())
 
 
 @dataclass
@@ -95,6 +92,8 @@ class CheckRule(Rule):
 
     # Whether `compare --across-ranks` asks it too.
     across_ranks: ClassVar[bool] = False
+    # Whether `compare` asks it too, of each run's declared replicas.
+    in_compared_runs: ClassVar[bool] = False
 
     def __init__(self, check: Check):
         super().__init__(check.options, check.outcome, check.ranking)
@@ -111,6 +110,9 @@ class CheckRule(Rule):
             return super().report(finding, times)
         self.outcome.filtered[self.code] += times
         return False
+
+    def can_apply(self) -> bool:
+        return self.check.run.world_size > 1 or not (self.across_ranks or self.roles == {Role.COLLECTIVE})
 
     def why_skipped(self) -> str | None:
         check = self.check

@@ -16,6 +16,7 @@ from easy_debug.analysis.judging.tally import Rulings, Tally
 from easy_debug.analysis.matching.compared_run import ComparedRun
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.options import Options
+from easy_debug.schema.roles import Role
 
 # After a finding of one of these, what comes later may differ through it.
 CAUSES = ("value-mismatch", "shape-mismatch")
@@ -57,6 +58,12 @@ class CompareRule(Rule):
 
     def visit(self, case: Case) -> None:
         raise NotImplementedError
+
+    def can_apply(self) -> bool:
+        runs = self.comparison.runs
+        if runs is None:
+            return Role.FILE in self.roles
+        return self.roles != {Role.COLLECTIVE} or all(compared.run.world_size > 1 for compared in runs)
 
     def why_skipped(self) -> str | None:
         has_seen = not self.roles.isdisjoint(self.comparison.tally.roles)

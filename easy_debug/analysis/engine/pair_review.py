@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
-
 from easy_debug.analysis.engine import registry
 from easy_debug.analysis.engine.compare_rule import Case, CompareRule, Comparison
+from easy_debug.analysis.findings.outcome import SharedNonfinite
 from easy_debug.analysis.findings.position import Position
 from easy_debug.analysis.matching.pair import Pair
+from easy_debug.analysis.timeline.harm import is_spoilt, nan_matters
 from easy_debug.tensors.difference import Difference
 
 
@@ -16,7 +16,8 @@ class PairReview:
         registry.refuse_unknown_codes(comparison.options)
         self._comparison = comparison
         self._rules = [rule(comparison) for rule in registry.all_rules().values() if issubclass(rule, CompareRule)]
-        self._order = itertools.count()
+        # The place of the last pair that was judged, in the order of execution.
+        self.order = -1
 
     def take(self, pair: Pair, noise: Difference | None = None) -> None:
         """`noise` is the leaf's difference in a third, correct run."""
@@ -27,10 +28,25 @@ class PairReview:
         if pair.skipped or pair.trouble:
             tally.remark(pair.skipped or pair.trouble, pair.place, unjudged=not pair.skipped)
             return
-        case = Case(pair, Position.at(pair.step or 0, next(self._order)), tally.take(pair, noise))
+        self.order += 1
+        case = Case(pair, Position.at(pair.step or 0, self.order), tally.take(pair, noise))
+        if self._comparison.outcome.shared_nonfinite is None:
+            self._note_nonfinite(pair)
         for rule in self._rules:
             if pair.role in rule.roles:
                 rule.visit(case)
 
+    def _note_nonfinite(self, pair: Pair) -> None:
+        """If only one side has it, that is a finding, which the report puts in its place."""
+        for task, result in zip(pair.tasks, pair.results):
+            is_nan = bool(result.difference and result.difference.nans)
+            leaf = task.fits[0][0].leaf
+            may_be_infinite = leaf.stats.inf_count or leaf.value
+            if (is_nan and nan_matters(pair.role)) or (may_be_infinite and is_spoilt(pair.role, leaf)):
+                self._comparison.outcome.shared_nonfinite = SharedNonfinite(pair.place, pair.step, is_nan)
+                return
+
     def conclude(self) -> None:
-        registry.conclude(self._rules, self._comparison.ranking, self._comparison.outcome)
+        comparison = self._comparison
+        registry.conclude(self._rules, comparison.ranking, comparison.outcome)
+        registry.report_filters(comparison.options, comparison.outcome)

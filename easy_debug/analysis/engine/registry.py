@@ -47,7 +47,7 @@ def _checked(rule: Rule, ranking: Ranking) -> Checked:
     if ranking.count(rule.code) or (rule.kind is None and rule.has_warned):
         return Checked(rule.code, Status.FAILED)
     reason = rule.why_skipped()
-    return Checked(rule.code, Status.SKIPPED if reason else Status.PASSED, reason)
+    return Checked(rule.code, Status.SKIPPED if reason else Status.PASSED, reason, rule.can_apply())
 
 
 def conclude(rules: Sequence[Rule], ranking: Ranking, outcome: Outcome) -> None:
@@ -56,10 +56,19 @@ def conclude(rules: Sequence[Rule], ranking: Ranking, outcome: Outcome) -> None:
     for code in graphlib.TopologicalSorter({rule.code: rule.finishes_after for rule in rules}).static_order():
         if code in by_code:
             by_code[code].finish()
-    ranking.settle({rule.code: rule.follows_from for rule in rules})
+    ranking.settle({code: rule.follows_from for code, rule in all_rules().items()})
     outcome.checks = [_checked(rule, ranking) for rule in rules]
     seen: Counter[str] = Counter()
     for finding in outcome.findings:
         seen[finding.code] += 1
-        if seen[finding.code] <= INSPECTED:
+        if finding.code in by_code and seen[finding.code] <= INSPECTED:
             by_code[finding.code].elaborate(finding)
+
+
+def report_filters(options: Options, outcome: Outcome) -> None:
+    """Call it when the filters have met all names."""
+    outcome.filters = options.in_force
+    if message := options.why_no_name_passed():
+        outcome.cannot_judge(message)
+    if options.excluded_nothing:
+        outcome.notes.append(f"{options.flag('exclude')} left nothing out")

@@ -61,6 +61,10 @@ class Rule:
             else self._unjudged
         )
 
+    def can_apply(self) -> bool:
+        """Whether input of this kind could give it anything to look at."""
+        return True
+
     def warn(self, message: str) -> None:
         if not self.options.ignores(self.code):
             self.outcome.warn(message)

@@ -216,6 +216,22 @@ class EarlierType(Evidence):
     type_name: str
 
 
+@dataclass
+class OthersHaveIt(Evidence):
+    ranks: Sequence[int]
+    # Whether a layout declares them replicas of the ranks that lack it.
+    are_replicas: bool
+
+
+@dataclass
+class WithinRun(Evidence):
+    """The finding is between the ranks of one of two compared runs."""
+
+    which: Which
+    # Whether the other run has the same finding.
+    is_in_both: bool = False
+
+
 # NaNs and infinities
 
 

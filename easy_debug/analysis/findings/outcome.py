@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from easy_debug.analysis.findings.charts import Charts
 from easy_debug.analysis.findings.finding import Finding
@@ -32,6 +33,16 @@ class Checked(NamedTuple):
     code: str
     status: Status
     reason: str | None = None
+    # False if no input of this kind could give it anything to look at.
+    applies: bool = True
+
+
+class SharedNonfinite(NamedTuple):
+    """A NaN or an infinity on which the sides agree."""
+
+    place: str
+    step: int | None
+    is_nan: bool
 
 
 @dataclass
@@ -53,6 +64,10 @@ class Outcome:
     unjudged: list[str] = field(default_factory=list)
     # Where the two sides stopped being identical, if they did without a finding.
     inexact: str | None = None
+    # The first, since agreement on it is no sign of health.
+    shared_nonfinite: SharedNonfinite | None = None
+    # The flags that narrow or loosen the verdict.
+    filters: Mapping[str, Any] = field(default_factory=dict)
     largest_error: tuple[float, str] = (0.0, "")
     # Whether it is worth saying on which ranks a finding is.
     has_many_ranks: bool = False

@@ -169,7 +169,7 @@ class Collectives:
 
     def __init__(self, indexes: Iterable[Index]):
         self.logs = {index.rank: RankLog(index) for index in indexes if collective_log.has_log(index)}
-        self.damage: list[str] = []
+        self.damage = [loss for log in self.logs.values() if (loss := collective_log.loss(log.index))]
         self._meetings: dict[tuple[Channel, int], Meeting] = {}
         for log in self.logs.values():
             for line in collective_log.read_log(log.index):

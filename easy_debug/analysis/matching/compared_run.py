@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 
 from easy_debug.analysis.matching.step_of_one_run import Side
 from easy_debug.analysis.options import Options
-from easy_debug.analysis.timeline import completeness
+from easy_debug.analysis.timeline import completeness, endings
 from easy_debug.analysis.timeline.file_integrity import FileIntegrity
 from easy_debug.analysis.timeline.order import by_site
-from easy_debug.base.selection import selects
+from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.selection import Selection, selects
 from easy_debug.schema.events import ModelFacts, OptimizerFacts, SkippedStep
+from easy_debug.schema.record import Record
 from easy_debug.store.runs.run import Run
 from easy_debug.store.runs.step_reader import StepReader
 
@@ -24,14 +26,18 @@ class ComparedRun:
         self.facts = functools.reduce(ModelFacts.updated, (index.facts for index in run.indexes))
         self._optimizers = {event.type for index in run.indexes for event in index.events(OptimizerFacts)}
         self.skipped = {event.step + offset for index in run.indexes for event in index.events(SkippedStep)}
-        self._rename = options.renamed if is_renamed and options.renames else str
+        self.is_renamed = is_renamed and bool(options.renames)
+        self._options = options
         # --ranks picks among many. A single process stays whole.
         self.ranks = options.ranks if run.world_size > 1 else None
-        self.reader = StepReader(run, [step - offset for step in steps], self.ranks, chosen_attempt(run, options))
+        self.attempt = chosen_attempt(run, options)
+        self.reader = StepReader(run, [step - offset for step in steps], self.ranks, self.attempt)
         self.files = FileIntegrity(run)
         self.present = {rank for rank in run.ranks if selects(self.ranks, rank)}
         self.first_step = min(run.steps, default=0) + offset
-        self._stopped = {rank: step + offset for rank, step in completeness.stopped_at(run).items()}
+        self._stopped = {rank: step + offset for rank, step in endings.stopped_at(run, self.attempt).items()}
+        # The `ranks` arguments of the records so far. None stands for all ranks.
+        self._meant_for: set[str | None] = set()
 
     @property
     def lacks_ranks(self) -> bool:
@@ -41,9 +47,12 @@ class ComparedRun:
         writers = list(self.reader.read(step - self.offset))
         for index, records in writers:
             self.files.take(index, records)
+            self._meant_for.update([record.ranks for record in records])
+            if self.is_renamed:
+                _refuse_collisions(records, self._options)
         is_cut_short = any(last <= step for last in self._stopped.values())
         return Side(
-            by_site(writers, self._rename),
+            by_site(writers, self._options.renamed if self.is_renamed else str),
             is_cut_short or self.lacks_ranks,
             self.run.world_size,
             self.facts,
@@ -51,11 +60,35 @@ class ComparedRun:
             step in self.skipped,
         )
 
+    def wanted(self, ranks: Collection[int]) -> set[int]:
+        """Return those of these ranks that the job was told to record, or would have been if it had that many."""
+        meant_for = list(map(Selection.of, self._meant_for or [None]))
+        admitted = completeness.was_to_record(self.run, ranks)
+        return {rank for rank in admitted if any(selects(chosen, rank) for chosen in meant_for)}
+
     def may_have_lost(self, step: int, ranks: Collection[int] | None) -> bool:
         """Whether damage, or a job that is still running or died, explains a record that these ranks, or all, lack."""
         indexes = [index for index in self.run.indexes if ranks is None or index.rank in ranks]
         is_cut_short = any(self._stopped.get(index.rank, math.inf) <= step for index in indexes)
         return bool(self.run.unreadable) or is_cut_short or any(index.is_damaged for index in indexes)
+
+
+def _refuse_collisions(records: list[Record], options: Options) -> None:
+    """Take one process's records of a step. Two values under one name would pass for two calls, or for one value."""
+    originals: dict[Hashable, str] = {}
+    for record in records:
+        name = options.renamed(record.name)
+        paths = {leaf.path: options.renamed(leaf.path) for leaf in record.leaves}
+        wanted = {old: new for old, new in paths.items() if options.wants(name, new)}
+        claims: list[tuple[Hashable, str, str]] = [((record.seq, new), old, new) for old, new in wanted.items()]
+        if wanted:
+            claims.append(((record.role, record.stage, name), record.name, name))
+        for key, old, new in claims:
+            if (other := originals.setdefault(key, old)) != old:
+                raise EasyDebugError(
+                    f"--rename gives both {other!r} and {old!r} of the source the name {new!r}. "
+                    "Narrow its pattern, or give them different names."
+                )
 
 
 def _offsets(run: Run) -> dict[int, int]:

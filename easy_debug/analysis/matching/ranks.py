@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Set
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
@@ -54,6 +54,8 @@ class Attendance(NamedTuple):
     is_leaf: bool
     present: list[int]
     lacking: set[int]
+    # Of a gradient, those of the lacking ranks that are declared replicas of one that has it.
+    replicas: Set[int] = frozenset()
 
 
 class Gap(NamedTuple):
@@ -91,6 +93,16 @@ def _peers(layout: Layout | None) -> Peers | None:
     return _LOCAL if replicas is None else (Relation.REPLICATED, replicas)
 
 
+def _is_declared(peers: Peers | None) -> bool:
+    return peers is not None and peers[0] is Relation.REPLICATED
+
+
+def declared_class(layout: Layout | None) -> Hashable | None:
+    """Return what declared replicas have in common, or None if the layout declares none."""
+    peers = _peers(layout)
+    return peers[1] if peers and _is_declared(peers) else None
+
+
 def _by_call(variants: dict[tuple[_Call, ...], list[int]]) -> list[list[_Variant]]:
     """Line up the calls of a name, so that a rank which skipped one is not shifted against the others."""
     longest = max(variants, key=lambda calls: (len(calls), len(variants[calls])))
@@ -109,9 +121,17 @@ def _by_call(variants: dict[tuple[_Call, ...], list[int]]) -> list[list[_Variant
 class RankMatcher:
     """Is given one writer's records at a time, and keeps only what differs between ranks."""
 
-    def __init__(self, ranks: set[int], options: Options, witnesses: Witnesses, is_data_only: bool = False):
+    def __init__(
+        self,
+        ranks: set[int],
+        options: Options,
+        witnesses: Witnesses,
+        is_data_only: bool = False,
+        only_declared: bool = False,
+    ):
         """In a job that spreads nothing but its data, all weights are replicas, whether declared or not."""
         self._ranks, self._options, self._is_data_only = ranks, options, is_data_only
+        self._only_declared = only_declared
         self.undeclared = UndeclaredState(witnesses)
         # The `ranks` arguments of the records. None stands for all ranks.
         self.meant_for: set[str | None] = set()
@@ -188,9 +208,10 @@ class RankMatcher:
         if _must_attend(spot, first):
             absent = self._ranks.difference(present) if len(present) < len(self._ranks) else ()
             meant_for = Selection.of(first.meant_for)
-            matched.attendance.append(
-                Attendance(spot, False, present, {r for r in absent if selects(meant_for, r)})
-            )
+            lacking = {rank for rank in absent if selects(meant_for, rank)}
+            replicas = self._replicas(spot, variants, lacking) if lacking and spot.role is Role.GRAD else set()
+            if replicas or not self._only_declared:
+                matched.attendance.append(Attendance(spot, False, present, lacking, replicas))
         by_path: dict[str, list[tuple[Peers | None, Signature, list[int]]]] = {}
         for variant in variants:
             if variant.gap is not None:
@@ -199,12 +220,24 @@ class RankMatcher:
                 by_path.setdefault(path, []).append((peers, signature, variant.ranks))
         for path, leaves in by_path.items():
             leaf_spot = spot._replace(leaf=path)
-            if spot.role.traits.freeform:
+            if spot.role.traits.freeform and not self._only_declared:
                 matched.attendance.append(_leaf_attendance(leaf_spot, variants, leaves))
             matched.groups += self._groups(leaf_spot, leaves)
 
+    def _replicas(self, spot: Spot, variants: list[_Variant], among: set[int]) -> set[int]:
+        """A layout names its group, or else the ranks' own records of the parameter tell who is in it."""
+        declared = {peers for variant in variants for _, peers, _ in variant.leaves if _is_declared(peers)}
+        groups = [label for _, label in filter(None, declared) if isinstance(label, str)]
+        replicas = {rank for group in groups for rank in among if group == "all" or rank in Selection.parse(group)}
+        for calls, ranks in self._variants.get((Role.PARAM, *spot.name[1:]), {}).items():
+            if any(peers in declared for *_, leaves in calls for _, peers, _ in leaves):
+                replicas.update(among.intersection(ranks))
+        return replicas
+
     def _groups(self, spot: Spot, leaves: list[tuple[Peers | None, Signature, list[int]]]) -> list[PeerGroup]:
         groups: dict[Peers, dict[Signature, list[int]]] = {}
+        if self._only_declared and not (leaves := [leaf for leaf in leaves if _is_declared(leaf[0])]):
+            return []
         is_undeclared = spot.role.traits.model_state and all(peers is None for peers, _, _ in leaves)
         if is_undeclared and self._is_data_only and spot.role is Role.PARAM:
             leaves = [((Relation.REPLICATED, "all"), signature, ranks) for _, signature, ranks in leaves]
@@ -230,7 +263,7 @@ def _must_attend(spot: Spot, call: _Variant) -> bool:
     role, _, lane = spot.name
     if role is Role.OPTIMIZER_STATE:
         # A rank's own parameter, such as an expert's, gets its moments only with its first gradient.
-        return any(peers and peers[0] is Relation.REPLICATED for _, peers, _ in call.leaves)
+        return any(_is_declared(peers) for _, peers, _ in call.leaves)
     is_own_affair = role.traits.extra or (role.traits.model_state and lane.endswith(EVAL_LANE))
     return role in REPLICATED_ROLES and not is_own_affair
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Hashable
 
 from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
+from easy_debug.analysis.engine.compare_rule import CAUSES
 from easy_debug.analysis.findings.evidence import (
     DigestsDiffer,
     FirstApart,
@@ -13,14 +14,18 @@ from easy_debug.analysis.findings.evidence import (
     TypesDiffer,
 )
 from easy_debug.analysis.findings.finding import Cause, Finding, Kind
+from easy_debug.analysis.findings.outcome import SharedNonfinite
 from easy_debug.analysis.findings.position import Moment, Tier
 from easy_debug.analysis.matching.ranks import PeerGroup, Relation
 from easy_debug.analysis.matching.reread_records import Spot
 from easy_debug.analysis.matching.unused_weights import NEVER_USED, UnusedWeights, Weight
 from easy_debug.analysis.measuring import common_factor, difference_evidence
+from easy_debug.analysis.timeline.harm import is_spoilt
 from easy_debug.base.text import some
 from easy_debug.schema.leaf import Signature
+from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
+from easy_debug.store.runs.index import Index
 from easy_debug.tensors import dtypes
 from easy_debug.tensors.difference import Basis, Difference
 from easy_debug.tensors.digest import odd_ranks
@@ -38,7 +43,7 @@ _CAUSES = {
 class ReplicaMismatch(CheckRule):
     code = "replica-mismatch"
     kind = Kind.REPLICA
-    across_ranks = needs_adapters = True
+    across_ranks = in_compared_runs = needs_adapters = True
     summary = "Ranks that should hold the same bits do not."
     causes = (
         "A gradient that was not reduced, clipping or an update on some ranks only, other seeds or learning rates, "
@@ -47,7 +52,7 @@ class ReplicaMismatch(CheckRule):
     ignore_if = (
         "The value is local to each rank, or sharded. Saying so with --layout keeps the rule on for the rest."
     )
-    follows_from = ("replica-mismatch", "duplicate-value", "missing-on-rank")
+    follows_from = ("replica-mismatch", "duplicate-value", "missing-on-rank", *CAUSES)
 
     def __init__(self, check: Check):
         super().__init__(check)
@@ -59,6 +64,23 @@ class ReplicaMismatch(CheckRule):
         # Of the first step in which gradients come apart: those that are only scaled, and what to say of that.
         self._only_scaled: set[int] = set()
         self._scaling: RestOnlyScaled | None = None
+        # Of this step: the leaves that a NaN or an infinity spoils, and whether it is a NaN.
+        self._spoilt: dict[tuple[Role, Signature], bool] = {}
+
+    def take(self, index: Index, records: list[Record]) -> None:
+        for record in records if self.outcome.shared_nonfinite is None else ():
+            for leaf in record.leaves:
+                # The first test is only there to be quick.
+                if (leaf.stats.nan_count or leaf.stats.inf_count or leaf.value) and is_spoilt(record.role, leaf):
+                    self._spoilt[record.role, leaf.signature] = bool(leaf.counts.nan)
+
+    def _note_nonfinite(self, step: Step) -> None:
+        spoilt, self._spoilt = self._spoilt, {}
+        for spot, relation, _, ranks in step.matched.groups if spoilt else ():
+            is_nan = spoilt.get((spot.role, next(iter(ranks))))
+            if is_nan is not None and relation is not Relation.DISTINCT:
+                self.outcome.shared_nonfinite = SharedNonfinite(spot.place, step.number, is_nan)
+                return
 
     def _find_only_scaled(self, step: Step) -> None:
         """Clipping spreads one rank's wrong gradient to all of that rank's others, as a factor."""
@@ -79,6 +101,7 @@ class ReplicaMismatch(CheckRule):
         return super().why_skipped() or (None if self._has_compared else "no value is known to be replicated")
 
     def visit(self, step: Step) -> None:
+        self._note_nonfinite(step)
         self._find_only_scaled(step)
         for group in self._without_forgotten_models(step.matched.groups):
             if group.relation is Relation.DISTINCT:

@@ -182,6 +182,7 @@ function lastCalls(rows) {
 const [first, ...later] = data.findings.map(findingCard);
 document.querySelector("main").append(make("div", {},
   make("h1", {}, make("span", { class: `verdict ${data.verdict}` }, data.verdict.toUpperCase()), " ", data.summary),
+  data.filters && make("p", { id: "filters", class: "mono" }, data.filters),
   first,
   first && faint("Open a finding for its tensor and its source line."),
   !first && data.inexact && make("p", {}, `No longer identical from ${data.inexact}.`),

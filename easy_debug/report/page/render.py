@@ -84,10 +84,11 @@ def render(outcome: Outcome, findings: text.Findings) -> str:
     data = {
         "verdict": verdict,
         "summary": _clean(text.summary(outcome, findings)),
+        "filters": _clean(text.filters(outcome)),
         "findings": list(map(_finding, shown)),
         "unlisted": outcome.total_findings - len(shown),
         "warnings": [_clean(line) for line in filter(None, warnings)][:_MOST_WARNINGS],
-        "notes": [_clean(line) for line in [*text.notes(outcome), text.footer(outcome)]],
+        "notes": [_clean(line) for line in [*text.notes(outcome), *text.skipped(outcome), text.footer(outcome)]],
         "inexact": _clean(outcome.inexact),
         **_charts(outcome.charts),
     }

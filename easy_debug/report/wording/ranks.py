@@ -44,6 +44,25 @@ def _first_apart(evidence: facts.FirstApart, subject: Subject) -> list[str]:
 
 
 @headline.register
+def _is_missing_on(evidence: facts.OthersHaveIt, subject: Subject) -> str:
+    return f"{subject.place} is missing on {name_ranks(subject.finding.ranks)} at step {subject.finding.step}"
+
+
+@lines.register
+def _others_have_it(evidence: facts.OthersHaveIt, subject: Subject) -> list[str]:
+    if evidence.are_replicas:
+        return [f"it is there on {name_ranks(evidence.ranks)}, so these replicas do not make the same update"]
+    return ["other ranks recorded it here, and these record it elsewhere"]
+
+
+@headline.register
+def _within_run(evidence: facts.WithinRun, subject: Subject) -> str:
+    own = (headline(other, subject) for other in subject.finding.evidence if other is not evidence)
+    run = "both runs" if evidence.is_in_both else f"the {evidence.which.noun}"
+    return f"in {run}, {next(filter(None, own))}"
+
+
+@headline.register
 def _same_value(evidence: facts.SameValue, subject: Subject) -> str:
     return f"{name_ranks(evidence.ranks)} hold the same value at step {subject.finding.step}"
 
