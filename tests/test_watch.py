@@ -448,7 +448,7 @@ def test_run_watches_an_unchanged_script_and_passes_on_its_arguments_and_status(
         ENABLE_EASY_DUMP="",
     )
     assert (ran.returncode, ran.stdout) == (7, f"['{how}', '--level', '--json']\n"), ran.stderr
-    assert cli(*ran.stderr.rpartition("next: easy-debug")[2].split()).status == 0
+    assert "ended on SystemExit: 7" in cli(*ran.stderr.rpartition("next: easy-debug")[2].split()).out
     assert summary("logs", name="1.bias") == [
         (step, phase, "1.bias") for step in (0, 1) for phase in ("param", "grad")
     ]

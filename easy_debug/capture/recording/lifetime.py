@@ -39,15 +39,16 @@ _session: Session | None = None
 _earlier_mirrors: list[Mirror] = []
 _exit_hooked_in = 0
 _has_recorded = False
-# What ended the job. Its threads and exit handlers may record on, and the end is then marked again.
-_fatal: BaseException | None = None
+# How the job failed. Its threads and exit handlers may record on, and the end is then marked again.
+# Not the exception itself, whose frames would keep the job's objects alive.
+_failure: End | None = None
 # Whether this process was to record, had it lived. The command that watches a whole job knows better.
 was_meant_to_record: Callable[[], bool] = lambda: True  # noqa: E731
 
 
 def _after_fork() -> None:
-    global _lock, _session, _fatal
-    _lock, _session, _fatal = threading.RLock(), None, None
+    global _lock, _session, _failure
+    _lock, _session, _failure = threading.RLock(), None, None
     _earlier_mirrors.clear()
     for listeners in (flushing, ending, exiting):
         listeners.clear()
@@ -118,7 +119,7 @@ def hook_exit() -> None:
 
 
 def _finish_at_exit() -> None:
-    error = _fatal or _fatal_exception()
+    error = _fatal_exception() or (SystemExit(1) if _failure else None)
     if error is not None and not _has_recorded:
         with contextlib.suppress(Exception):
             if was_meant_to_record():
@@ -153,8 +154,10 @@ def _end(error: BaseException | None) -> End:
 
 def finish(error: BaseException | None = None) -> None:
     """Write what is held back, mark the end, and give the mirrors a bounded time to catch up."""
-    global _fatal
-    _fatal = error
+    global _failure
+    with contextlib.suppress(Exception):
+        if error is not None and _failure is None:
+            _failure = _end(error)
     with contextlib.suppress(Exception):
         ending.call(error)
         if error:
@@ -165,7 +168,7 @@ def finish(error: BaseException | None = None) -> None:
         with contextlib.suppress(Exception):
             gaps.pay(session.say_once)
             session.finish(None if had_ended else error)
-            session.writer.end(_end(error))
+            session.writer.end(_failure or _end(error))
         if had_ended:
             return
         vanished_folder.warn_at_end(session)
