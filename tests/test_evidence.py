@@ -104,7 +104,7 @@ def test_a_job_without_an_end_compares_only_while_it_may_be_running(monkeypatch)
 
 
 ENDINGS = """
-    import atexit, os, sys
+    import atexit, os, sys, easy_debug as ed
     from easy_debug import easy_dump
 
     if sys.argv[1] != "early":
@@ -123,6 +123,7 @@ def ended(ending, when="late", **settings):
     [
         ("sys.exit('diverged')", 1, "SystemExit: diverged at"),
         ("sys.exit(3)", 3, "SystemExit: 3 at"),
+        ("atexit.unregister(easy_dump), ed.reset_run_id(), sys.exit(4)", 4, "SystemExit: 4 at"),
         ("os.kill(os.getpid(), 9)", -9, "killed"),
         ("sys.exit(0)", 0, None),
     ],

@@ -99,7 +99,8 @@ def _mark_failure(error: BaseException, earlier_runs: _Runs) -> None:
         from easy_debug.capture.recording import lifetime
 
         with contextlib.suppress(Exception):
-            if job.who().world_size != 1 or _new_run(earlier_runs) is None:
+            is_launcher = job.who().world_size == 1 and not lifetime.has_recorded() and _new_run(earlier_runs)
+            if not is_launcher:
                 lifetime.begin_run_of_failed_job()
         lifetime.finish(error)
 

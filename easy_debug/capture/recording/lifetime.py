@@ -61,6 +61,11 @@ def existing() -> Session | None:
     return _session
 
 
+def has_recorded() -> bool:
+    """Whether this process has written to any run, ended or not."""
+    return _has_recorded
+
+
 def current(settings: config.Settings, me: Identity) -> Session:
     global _session, _has_recorded
     with _lock:

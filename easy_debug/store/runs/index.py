@@ -141,13 +141,10 @@ class Index:
     def _verify(self, data: bytes, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """Return which lines match their checksums. All are looked at, since a changed line may claim any step."""
         self._has_checksums |= checksum.is_in(data[: stops[0]])
-        if not self._has_checksums:
+        if not self._has_checksums or checksum.all_hold(data, stops.tolist()):
             return np.ones(len(starts), bool)
-        holds = checksum.holds
-        is_sound = np.array([holds(data[start:stop]) for start, stop in zip(starts.tolist(), stops.tolist())])
-        if not is_sound.all():
-            self._note_damage("a line does not match its checksum")
-        return is_sound
+        self._note_damage("a line does not match its checksum")
+        return np.array([checksum.holds(data[start:stop]) for start, stop in zip(starts.tolist(), stops.tolist())])
 
     def _is_sound(self, line: bytes) -> bool:
         return not self._has_checksums or checksum.holds(line)
