@@ -9,6 +9,7 @@ import shlex
 from typing import Any
 
 from easy_debug.analysis.engine.registry import rule_named
+from easy_debug.analysis.findings.evidence import Allowed
 from easy_debug.analysis.findings.finding import Finding
 from easy_debug.analysis.findings.position import Tier
 from easy_debug.base.selection import name_ranks
@@ -60,6 +61,13 @@ class FindingView:
     def details(self) -> list[str]:
         lines = [line for evidence in self._finding.evidence for line in dispatch.lines(evidence, self._subject)]
         return [*lines, advice] if (advice := rule_named(self.code).advice) else lines
+
+    @property
+    def _allowances(self) -> list[str]:
+        return [budgets.describe(fact) for fact in self._finding.evidence if isinstance(fact, Allowed)]
+
+    def lines(self, detailed: bool) -> list[str]:
+        return [*self.details, *self._allowances] if detailed else self.details
 
     @property
     def message(self) -> str:

@@ -11,6 +11,7 @@ from easy_debug.analysis.findings.outcome import Outcome, Status, Verdict
 from easy_debug.analysis.options import as_flags
 from easy_debug.base.text import count, escape, shorten, some
 from easy_debug.report.finding_view import FindingView
+from easy_debug.report.wording import budgets
 
 _COLOURS = {Verdict.IDENTICAL: "32", Verdict.CLOSE: "32", Verdict.DIFFERENT: "31", Verdict.INCONCLUSIVE: "33"}
 _SHOWN_WARNINGS = 5
@@ -84,16 +85,16 @@ def footer(outcome: Outcome) -> str:
     return f"{count(outcome.compared, 'value')} compared {outcome.scope}".rstrip()
 
 
-def _finding_lines(finding: FindingView) -> Iterator[str]:
+def _finding_lines(finding: FindingView, detailed: bool) -> Iterator[str]:
     yield "   ".join(
         filter(None, (shorten(finding.place, 120), finding.tensor, finding.source, f"[{finding.code}]"))
     )
-    yield from finding.details
+    yield from finding.lines(detailed)
 
 
 def _first_finding(outcome: Outcome, findings: Findings, detailed: bool) -> Iterator[str]:
     first = findings[0]
-    yield from _finding_lines(first)
+    yield from _finding_lines(first, detailed)
     context = [] if first.last_equal is None else [f"last equal at step {first.last_equal}"]
     if later := outcome.total_findings - 1 - sum(finding.never_agreed for finding in findings[1:]):
         context.append(count(later, "later difference") + ("" if detailed else " (--detailed lists them)"))
@@ -105,7 +106,7 @@ def _all_findings(outcome: Outcome, findings: Findings, detailed: bool) -> Itera
     yield from (f"  {line}" for line in _first_finding(outcome, findings, detailed))
     for finding in findings[1:] if detailed else ():
         yield from ("", f"  {finding.headline}")
-        yield from (f"    {line}" for line in _finding_lines(finding))
+        yield from (f"    {line}" for line in _finding_lines(finding, detailed))
     if detailed and outcome.total_findings > len(findings):
         yield f"  and {outcome.total_findings - len(findings):,} more, which were only counted"
     if line := never_agreed(findings):
@@ -126,6 +127,11 @@ def _body(outcome: Outcome, findings: Findings, detailed: bool) -> Iterator[str]
         yield from _all_findings(outcome, findings, detailed)
     elif outcome.inexact:
         yield from ("", f"  no longer identical from {outcome.inexact}")
+        if detailed and outcome.nearest_to_limit:
+            place, step, error, allowed = outcome.nearest_to_limit
+            when = "" if step is None else f" at step {step}"
+            yield f"  nearest to its limit: {place or 'the value'}{when}, with a relative error of {error:.2g}"
+            yield f"  {budgets.describe(allowed)}"
     # Without a finding, the first of these is the summary.
     unjudged = outcome.unjudged if findings else outcome.unjudged[1:]
     yield from _warnings([*unjudged, *outcome.warnings], detailed)

@@ -18,6 +18,7 @@ from easy_debug.analysis.matching.collectives import RankLog
 from easy_debug.analysis.matching.ranks import RankMatcher
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.timeline import completeness, endings
+from easy_debug.analysis.timeline.emptiness import Emptiness
 from easy_debug.analysis.timeline.file_integrity import FileIntegrity
 from easy_debug.base.progress import progress
 from easy_debug.base.selection import Selection, name_numbers, name_ranks, selects
@@ -74,6 +75,7 @@ class _Examination:
         completeness.report_lost_indexes(run, self.outcome)
         self.check = Check(run, options, self.outcome)
         self.reader = StepReader(run, self.steps, options.ranks, options.attempt)
+        self.emptiness = Emptiness()
         self.files = FileIntegrity(run, every_byte=everything)
         is_data_only = all(index.facts.data_only for index in run.newest().values())
         self.matcher = RankMatcher(self.check.ranks, options, self.check.witnesses, is_data_only)
@@ -90,6 +92,8 @@ class _Examination:
             self.files.take(index, records)
             step.order.take(index, records)
             records = self.check.select(records)
+            if not self.emptiness.has_values:
+                self.emptiness.take(leaf for record in records for leaf in record.leaves)
             self.matcher.take(index, records)
             for rule in self.takers:
                 roles = rule.roles
@@ -164,6 +168,7 @@ class _Examination:
             self._report_lost_index()
             self._report_collectives()
         registry.report_filters(options, outcome)
+        self.emptiness.report(outcome)
         completeness.report_choices(run, outcome, self.reader.repeated)
         for line in [*options.unmatched(), *environments.across_ranks(run, self.check.ranks)]:
             outcome.warn(line)

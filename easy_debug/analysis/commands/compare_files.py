@@ -8,10 +8,9 @@ from typing import Any
 
 from easy_debug.analysis.engine.compare_rule import Comparison
 from easy_debug.analysis.engine.pair_review import PairReview
-from easy_debug.analysis.findings.evidence import BeyondTolerance, InRow, Measured, Which
+from easy_debug.analysis.findings.evidence import Allowed, BeyondTolerance, InRow, Measured, Which
 from easy_debug.analysis.findings.finding import Finding
 from easy_debug.analysis.findings.outcome import Outcome
-from easy_debug.analysis.judging.tally import Tally
 from easy_debug.analysis.matching.columns import ColumnPair, comparable
 from easy_debug.analysis.matching.pair import Pair, errors_of
 from easy_debug.analysis.matching.trees import pair_trees
@@ -25,8 +24,6 @@ from easy_debug.schema.layouts import describe_layout
 from easy_debug.store.formats.detection import Contents, read_tree
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.trees import CLASS_KEY
-
-_NO_VALUES = "every tensor is empty. If these are a sharded model's weights, gather them before saving."
 
 
 def _measure_cells(pair: ColumnPair) -> None:
@@ -42,7 +39,9 @@ def _name_row(finding: Finding, pair: ColumnPair) -> None:
     assert difference is not None
     row = pair.rows[difference.worst[0] if difference.worst else 0]
     if pair.hides_cell:  # A pattern that was fitted to the whole column says nothing of that cell.
-        finding.evidence = [part for part in finding.evidence if isinstance(part, (Measured, BeyondTolerance))]
+        finding.evidence = [
+            part for part in finding.evidence if isinstance(part, (Measured, BeyondTolerance, Allowed))
+        ]
     for part in finding.evidence:
         if isinstance(part, Measured) and part.index is not None:
             part.index = (row,)
@@ -69,14 +68,6 @@ def _is_class_name(pair: Pair) -> bool:
     return pair.leaf.rpartition(".")[2] == CLASS_KEY
 
 
-def _say_what_is_empty(pairs: list[Pair], tally: Tally) -> None:
-    tensors = [pair for pair in pairs if pair.tasks and pair.tasks[0].fits[0][0].leaf.is_tensor]
-    empty = [pair.place for pair in tensors if 0 in pair.tasks[0].fits[0][0].shape]
-    is_all = len(empty) == len(tensors)
-    for place in empty:
-        tally.remark(_NO_VALUES if is_all else "empty on both sides", place, unjudged=is_all)
-
-
 def compare_trees(source: Any, baseline: Any, options: Options, noise: Any = None) -> Outcome:
     outcome = Outcome()
     comparison = Comparison(options, outcome)
@@ -90,6 +81,8 @@ def compare_trees(source: Any, baseline: Any, options: Options, noise: Any = Non
             outcome.note_inexact(pair.leaf)
             continue
         review.take(pair, errors.get((pair.site, pair.leaf)))
+        if pair.tasks and 0 in pair.shape:
+            tally.remark("empty on both sides", pair.place)
         layouts = [side.leaf.layout for task in pair.tasks for side in task.fits[0] if side.leaf.layout]
         if layouts:
             tally.remark(f"only this rank's {describe_layout(layouts[0])} was compared", pair.leaf)
@@ -98,7 +91,6 @@ def compare_trees(source: Any, baseline: Any, options: Options, noise: Any = Non
     for finding in outcome.findings:
         if finding.leaf in columns:
             _name_row(finding, columns[finding.leaf])
-    _say_what_is_empty(pairs, tally)
     if tally.judge.drifted:
         outcome.cannot_judge("the error grows until it could hide a fault, so later values were not judged")
     for lacking in Which:

@@ -9,6 +9,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from easy_debug.analysis.findings.charts import Charts
+from easy_debug.analysis.findings.evidence import Allowed
 from easy_debug.analysis.findings.finding import Finding
 
 _MOST_WARNINGS = 1000
@@ -45,6 +46,13 @@ class SharedNonfinite(NamedTuple):
     is_nan: bool
 
 
+class NearestToLimit(NamedTuple):
+    place: str
+    step: int | None
+    error: float
+    allowed: Allowed
+
+
 @dataclass
 class Outcome:
     compared: int = 0
@@ -69,6 +77,7 @@ class Outcome:
     # The flags that narrow or loosen the verdict.
     filters: Mapping[str, Any] = field(default_factory=dict)
     largest_error: tuple[float, str] = (0.0, "")
+    nearest_to_limit: NearestToLimit | None = None
     # Whether it is worth saying on which ranks a finding is.
     has_many_ranks: bool = False
     scope: str = ""

@@ -6,17 +6,20 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from easy_debug.analysis.findings.charts import State
-from easy_debug.analysis.findings.outcome import Outcome
+from easy_debug.analysis.findings.outcome import NearestToLimit, Outcome
+from easy_debug.analysis.judging import explanation
 from easy_debug.analysis.judging.judge import Judge
 from easy_debug.analysis.judging.ruling import Measurement, Ruling
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.matching.supplements import FITTED_BY_TRIAL
 from easy_debug.analysis.options import Options
+from easy_debug.analysis.timeline.emptiness import Emptiness
 from easy_debug.base.text import some
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role
 from easy_debug.tensors.difference import Basis, Difference
 from easy_debug.tensors.torch_tensors import META_PREFIX
+from easy_debug.tensors.trees import is_unseen
 
 _MOST_PLACES = 100_000
 _ESTIMATES = "errors from fingerprints are estimates"
@@ -52,6 +55,9 @@ class Tally:
         self.roles: set[Role] = set()
         # The last step in which each role and each site was judged.
         self.last_judged: dict[Role | Site, int | None] = {}
+        self._emptiness = Emptiness()
+        # Of the value that came nearest to its limit, the share of it that it took.
+        self._nearest = 0.0
         self._remarks: dict[str, dict[str, None]] = {}
         self._unjudged: dict[str, dict[str, None]] = {}
         self._left_out: dict[str, dict[str, None]] = {}
@@ -67,6 +73,7 @@ class Tally:
         self._left_out.setdefault(reason, {})[pair.role.phase] = None
 
     def finish(self) -> None:
+        self._emptiness.report(self.outcome)
         if self._left_out:
             by_phases: dict[str, list[str]] = {}
             for reason, phases in self._left_out.items():
@@ -101,6 +108,8 @@ class Tally:
         if not judged:
             return None
         self.roles.add(pair.role)
+        if not self._emptiness.has_values:
+            self._emptiness.take(stored.leaf for one in judged for stored in one.measured.fit[0].leaves())
         self.last_judged[pair.role] = self.last_judged[pair.site] = pair.step
         self.outcome.compared += (
             len(judged) if pair.recipes else sum(len(one.measured.fit[0].ranks) for one in judged)
@@ -135,6 +144,8 @@ class Tally:
             self.remark("NaN in the same places on both sides", pair.place)
         if (source.leaf.value or "").startswith(META_PREFIX):
             self.remark("a meta tensor, which has a shape but no values to compare", pair.place)
+        if is_unseen(source.leaf.value):
+            self.remark("only a repr was seen", pair.place, unjudged=True)
         if difference.is_estimate:
             self._say_what_estimate_shows(pair, difference)
         state = State.EQUAL
@@ -144,8 +155,16 @@ class Tally:
             # A parameter that starts at zero has a large relative error that says nothing.
             if not ruling.drifted and not ruling.by_update:
                 self.outcome.largest_error = max(self.outcome.largest_error, (ruling.error, pair.place))
+                self._note_if_nearest(pair, ruling)
         self.outcome.charts.mark(pair.step, source.ranks, State.UNJUDGED if ruling.drifted else state)
         self.outcome.charts.name(pair.site, pair.leaf, ruling.error)
+
+    def _note_if_nearest(self, pair: Pair, ruling: Ruling) -> None:
+        # The limit of a weight is worked out only as far as it is needed.
+        if ruling.error > self._nearest * ruling.limit and ruling.limit and pair.role is not Role.PARAM:
+            self._nearest = ruling.error / ruling.limit
+            allowed = explanation.allowed(ruling.budget, ruling.cancellation)
+            self.outcome.nearest_to_limit = NearestToLimit(pair.place, pair.step, ruling.error, allowed)
 
     def _passed_as_supplement(self, pair: Pair, difference: Difference) -> None:
         """What there is to remark of a loss, a moment or a final weight has been said of what it follows from."""

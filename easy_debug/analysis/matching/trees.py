@@ -10,6 +10,7 @@ from easy_debug.analysis.matching import tied_weights
 from easy_debug.analysis.matching.columns import Column, ColumnPair, cells_to_measure, paired_columns
 from easy_debug.analysis.matching.key_names import Leaves, Names, renamed
 from easy_debug.analysis.matching.pair import Pair
+from easy_debug.analysis.matching.saved_outputs import are_outputs
 from easy_debug.analysis.measuring.measure_pair import Task
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding import assembly
@@ -18,6 +19,7 @@ from easy_debug.base.text import count, shorten, some
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.read_values import StoredLeaf
+from easy_debug.tensors import dtypes
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.leaves import scalar_leaf, tensor_leaf
 from easy_debug.tensors.tables import Table, from_rows
@@ -119,11 +121,14 @@ def _set_values(pair: Pair, source: Any, baseline: Any, options: Options) -> Non
             pair.tasks, pair.shapes = [], TypesDiffer(fit[0].leaf.type_name, fit[1].leaf.type_name)
             pair.tensors = (a, b) if isinstance(a, Dense) and isinstance(b, Dense) else None
             return
-        pair.tasks.append(Task([fit], options.bounds))
+        # Two values that were rounded from nearly the same number may be neighbours in the coarser dtype.
+        share = 2 * max(dtypes.rounding(side.leaf.dtype)[0] for side in fit)
+        is_half = max(dtypes.noise(side.leaf.dtype) for side in fit) > dtypes.noise("float32")
+        pair.tasks.append(Task([fit], options.bounds, share=share if pair.is_stored and is_half else 0.0))
 
 
 def _column_pair(name: str, a: Column, b: Column, options: Options) -> Pair:
-    pair = ColumnPair(None, _SITE, name, lines=(a.lines, b.lines))
+    pair = ColumnPair(None, _SITE, name, is_stored=True, lines=(a.lines, b.lines))
     if len(a.cells) != len(b.cells):
         pair.shapes = TypesDiffer(count(len(a.cells), "row"), count(len(b.cells), "row"))
     else:
@@ -144,8 +149,9 @@ def _trouble(name: str, value: Any, keys: Leaves) -> str:
     return str(value) if is_tree else ""
 
 
-def _pair(name: str, a: Leaves, b: Leaves, options: Options) -> Pair:
-    pair = Pair(None, _SITE, name)
+def _pair(name: str, a: Leaves, b: Leaves, options: Options, is_stored: bool) -> Pair:
+    # Nothing says of a value without a key that it was not computed.
+    pair = Pair(None, _SITE, name, is_stored=is_stored and bool(name))
     if name not in a or name not in b:
         pair.lacking = Which.SOURCE if name in b else Which.BASELINE
         return pair
@@ -188,6 +194,11 @@ def pair_trees(source: Any, baseline: Any, options: Options, outcome: Outcome) -
     for which, name, kept in aliases:
         if name in chosen:
             outcome.warn(f"{name} is an alias of {kept}, which the {which.noun}'s safetensors holds in its place")
-    pairs = [_pair(name, names.sides[0], names.sides[1], options) for name in chosen]
+    is_chain = all(are_outputs(value for _, value in side.values()) for side in names.sides)
+    pairs = [_pair(name, names.sides[0], names.sides[1], options, not is_chain) for name in chosen]
+    if is_chain and len(pairs) > 1:
+        outcome.notes.append(
+            "by their shapes these are outputs of one batch, so each may inherit the errors before it"
+        )
     _say_what_keys_show(pairs, names.sides, outcome)
     return pairs

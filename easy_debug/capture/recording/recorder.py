@@ -323,7 +323,9 @@ class Recorder:
             is_written = self._write(Draft(record))
         return f"{self.writer.folder}/{record.file}" if is_written and record.file else None
 
-    def _put_gaps(self, record: Record) -> None:
+    def _finish_dump(self, record: Record, tell: Callable[[Leaf], None]) -> None:
+        for leaf in record.leaves:
+            tell(leaf)
         for gap in mark_unseen(record, self.settings):
             self.put(Draft(gap))
 
