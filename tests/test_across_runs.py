@@ -389,10 +389,10 @@ def test_calls_that_only_one_rank_makes_pair_with_those_of_one_process():
 def test_a_halved_gradient_is_not_close_however_noisy_those_before_it():
     def run(errors):
         return lambda rank: [
-            easy_dump((numbers(9, 9) * (1 - error)).bfloat16(), f"grad{n}") for n, error in enumerate(errors)
+            easy_dump((numbers(64, 64) + error * numbers(64, 64, seed=1)).bfloat16(), f"g{n}", role="gradient")
+            for n, error in enumerate(errors)
         ]
 
-    assert (
-        ed.compare_runs(record("a", run([0.025, 0.07, 0.19, 0.5])), record("b", run([0] * 4))).verdict
-        == "inconclusive"
-    )
+    errors, baseline = [0.025, 0.07, 0.19, 0.5], record("b", run([0] * 4))
+    assert ed.compare_runs(record("a", run(errors)), baseline).verdict == "inconclusive"
+    assert ed.compare_runs("logs/a", baseline, exclude="g3").ok

@@ -137,7 +137,7 @@ def test_every_value_is_recorded_and_equals_itself(name, level):
     a, b = (
         record(run, lambda rank: easy_dump(unusual_values()[name], "x"), strict=1, level=level) for run in "ab"
     )
-    assert ed.compare_runs(a, b).verdict == "identical"
+    assert ed.compare_runs(a, b).verdict == ("inconclusive" if name == "empty" else "identical")
     assert cli("view", a).status == 0
     for path in a.glob("step_*"):
         assert cli("view", path).status == 0

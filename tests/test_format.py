@@ -128,7 +128,7 @@ def test_the_fingerprint_follows_the_format_page():
         np.array([[1 - 2 * (mix(i, salt) >> k & 1) for k in range(16)] + [1] for i in range(n)])
         for n, salt in ((2, 1), (3, 2))
     )
-    sketch = (left.T @ x @ right[:, :16]).astype(int)
+    sketch = (left.T @ x @ right).astype(int)
     words = sum(word * (mix(at, 3) | 1) for at, word in enumerate(struct.unpack("<6i", x.tobytes())))
     exact = f"w{words * (mix(0, 4) | 1) % 2**64:016x}"
     assert (

@@ -22,7 +22,6 @@ def changed(tensor, index, amount):
     [
         (X, X.numpy()),
         (X.bfloat16(), X),
-        (X.bfloat16().float(), X),
         (X.to(torch.float8_e4m3fn), X),
         (X * (1 + 1e-7), X),
         (torch.tensor([math.nan, math.inf]), torch.tensor([math.nan, math.inf])),
@@ -52,7 +51,8 @@ def test_rounding_is_no_difference(a, b):
         (torch.tensor([3e38, 1]), torch.tensor([-3e38, 1]), "differs"),
         (changed(X, (5, 7), 1e-3), X, "1 of 1,024 elements differs; the largest is at [5, 7]"),
         (torch.arange(200.0) * 1.002, torch.arange(200.0), "scaled: 1.002×"),
-        (X.half().float() * 1.01, X.half().float(), "tolerance 0.0029"),
+        (X.bfloat16().float(), X, "one side's values all fit bfloat16"),
+        ((X * 1.01).half(), X.half(), "tolerance 0.0029"),
         (X * 1.001, X, "relative error 0.001, tolerance 3e-05"),
         (X.T, X, "the baseline transposed"),
         (X[:8].T, X[:8], "the baseline transposed"),

@@ -24,11 +24,14 @@ def _fail(message: str, as_json: bool) -> int:
     complain(message)
     if as_json:
         empty = {"schema": 1, "verdict": "inconclusive", "compared": 0, "first": None, "findings": []}
-        print(
-            json.dumps(
-                empty | {"warnings": [message], "differences": 0, "first_inexact": None, "notes": [], "checks": []}
-            )
-        )
+        rest: dict[str, object] = {
+            "differences": 0,
+            "first_inexact": None,
+            "notes": [],
+            "checks": [],
+            "filters": {},
+        }
+        print(json.dumps(empty | {"summary": message, "warnings": [message]} | rest))
     return INCONCLUSIVE
 
 

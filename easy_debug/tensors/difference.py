@@ -189,7 +189,7 @@ def _add_floats(
 
 def _joined(rest: Difference, masked: Difference) -> Difference:
     """A finite mask dwarfs the values between it, so each is judged by its own size and the worse one counts."""
-    if is_mask(-masked.peak, rest.peak) and rest.norm:
+    if is_mask(-masked.peak, rest.peak) and (rest.norm or rest.distance):
         difference = copy.copy(max(rest, masked, key=lambda part: part.error))
     else:
         difference = copy.copy(max(rest, masked, key=lambda part: (part.largest, part.unequal)))

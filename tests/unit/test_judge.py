@@ -217,7 +217,7 @@ def test_no_tolerance_excuses_a_nan_or_another_integer():
 
 
 def test_a_detailed_report_shows_the_allowances_of_a_limit():
-    line = "the limit of 8.1e-05 is made of: errors of its inputs 7.5e-05, own arithmetic 3e-05"
+    line = "the limit of 8.1e-05 is made of: errors of its inputs 7.6e-05, own arithmetic 3e-05"
     assert line in str(compare(chain(2e-5, 1e-3), detailed=True)) and line not in str(compare(chain(2e-5, 1e-3)))
     assert "nearest to its limit: output of 1" in str(compare(chain(2e-5, 7e-5), detailed=True))
 

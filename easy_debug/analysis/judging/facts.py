@@ -13,7 +13,7 @@ from easy_debug.schema.roles import Role
 from easy_debug.tensors import dtypes
 
 # A Python float in a run is usually a float32 that went through item(). One in a file was printed, or is a setting.
-_FLOAT_IN_RUN, _FLOAT_IN_FILE = dtypes.noise("float32"), 1e-6
+_FLOAT_IN_RUN, _FLOAT_IN_FILE = dtypes.noise("float32"), 3e-6
 
 
 class Nature(Enum):

@@ -28,12 +28,12 @@ def _exactly(difference: Difference) -> Ruling:
 def rule_on_stored(measured: Measurement, facts: Facts) -> Ruling:
     """Nothing fed it, so it may differ by one rounding of the coarser dtype, in its norm and in each element."""
     difference = measured.difference
-    ruling = holding.by_element(holding.by_norm(difference, trained.one_rounding(facts)), difference)
+    # Near zero a dtype's numbers are evenly spaced.
+    spacing = max(dtypes.rounding(side.leaf.dtype)[1] for side in measured.fit)
+    budget = trained.one_rounding(facts).allow(Allowance.ONE_ROUNDING, spacing / 2 / (difference.rms or math.inf))
+    ruling = holding.by_element(holding.by_norm(difference, budget), difference)
     # The two may have been rounded from float32 values that were not quite equal.
-    slack = PEAK * JUMP * dtypes.noise("float32") * difference.rms
-    if not ruling.failed and difference.excess > slack + max(
-        dtypes.rounding(side.leaf.dtype)[1] for side in measured.fit
-    ):
+    if not ruling.failed and difference.excess > spacing + PEAK * JUMP * dtypes.noise("float32") * difference.rms:
         ruling.failed = Test.ELEMENT
     return ruling
 

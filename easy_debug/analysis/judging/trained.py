@@ -27,6 +27,8 @@ _FLIPS, _ONE_FLIP = 4.0, 2.5
 _SHARE_OF_VECTOR = 1.2
 # By how much the two updates may differ in length. Rounding turns an update, and hardly stretches it.
 _LENGTH_OF_MATRIX, _LENGTH_OF_VECTOR = 0.25, 0.45
+# Even a gradient that is all rounding moves a weight a little.
+_ALL_BUT_STILL = 0.9999
 # An update that is this small against its weight is not worth reading both weights again.
 _NEGLIGIBLE = 1e-6
 
@@ -63,14 +65,13 @@ def _moves(now: Measurement, before: Measurement) -> list[Difference]:
     return [] if None in moves else moves  # type: ignore[return-value]
 
 
-def _by_length(ruling: Ruling, now: Measurement, moves: list[Difference], facts: Facts) -> Ruling:
+def _by_length(ruling: Ruling, now: Measurement, moves: list[Difference], facts: Facts, share: float) -> Ruling:
     shorter, longer = sorted(move.distance for move in moves)
-    share = _LENGTH_OF_MATRIX if now.dims > 1 else _LENGTH_OF_VECTOR
-    budget = Budget(margin=max(holding.margin_of(now._replace(difference=move)) for move in moves))
-    budget.allow(Allowance.UPDATE, share)
+    margin = max(holding.margin_of(now._replace(difference=move)) for move in moves)
+    budget = Budget().allow(Allowance.UPDATE, min(margin * share, _ALL_BUT_STILL))
     # A half dtype swallows a small update, and doubles one of half its spacing.
-    swallowed = facts.storage * now.difference.norm / (longer or 1)
-    if not ruling.failed and longer - shorter > (budget.limit + swallowed) * longer:
+    swallowed = facts.storage * now.difference.norm
+    if not ruling.failed and shorter < (1 - budget.limit) * (longer - 2 * swallowed):
         found = moves[0].distance / moves[1].distance if moves[1].distance else math.inf
         ruling.failed, ruling.found, ruling.allowed = Test.UPDATE_LENGTH, found, budget
     return ruling
@@ -94,11 +95,14 @@ def _by_update(now: Measurement, facts: Facts, history: History, budget: Budget)
     for_one = 2 * earlier.largest + (_ONE_FLIP if may_flip else min(PEAK * share, _ONE_FLIP)) * longest
     if not ruling.failed and difference.largest > for_one + PEAK * JUMP * facts.storage * difference.peak:
         ruling.failed = Test.ELEMENT
-    if history.audit or is_erratic:
+    if history.audit or history.gradient_error > _ALL_ROUNDING and history.is_gradient_known:
         return ruling
+    if is_erratic:
+        return _by_length(ruling, now, moves, facts, _ALL_BUT_STILL)
     slope = one_rounding(facts).allow(Allowance.EARLIER_STEPS, JUMP * abs(earlier.slope))
     slope.allow(Allowance.GRADIENTS, JUMP * history.gradient_error * move.distance / size)
-    return holding.by_slope(_by_length(ruling, now, moves, facts), now, slope)
+    ruling = _by_length(ruling, now, moves, facts, _LENGTH_OF_MATRIX if now.dims > 1 else _LENGTH_OF_VECTOR)
+    return holding.by_slope(ruling, now, slope)
 
 
 def rule_on_weight(now: Measurement, facts: Facts, history: History) -> Ruling:

@@ -204,7 +204,7 @@ def estimate(source: Assembly, baseline: Assembly, variants: tuple[int, int], bo
         for side, other in zip(sides, leaves[::-1])
     )
     difference = _between(a, b, baseline.shape)
-    if a.rest and b.rest and a.rest.norm:  # As with whole values, the worse of the mask and the rest counts.
+    if a.rest and b.rest:  # As with whole values, the worse of the mask and the rest counts.
         difference = max(difference, _between(a.rest, b.rest, baseline.shape), key=lambda part: part.error)
     bits_differ = is_direct and _bits_differ(*leaves)
     difference.nans = min(a.nans, b.nans)

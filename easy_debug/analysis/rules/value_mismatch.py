@@ -184,12 +184,23 @@ class ValueMismatch(CompareRule):
         finding.evidence.append(FirstDifference(inputs_agreed=True))
 
     def _were_compared(self, pair: Pair, roles: set[Role]) -> bool:
-        """Whether this step has compared what a value is made from, which must have these roles."""
+        """Whether this step has compared all that a value is made from, which has these roles."""
         if not roles:
             return True
         tally = self.comparison.tally
-        needed: list[Role | Site] = [*roles, *[pair.site._replace(role=Role.INPUT)] * (pair.role is Role.OUTPUT)]
-        if any(tally.last_judged.get(each) != pair.step for each in needed):
-            return False
         got = tally.judge.step.incoming(pair)
-        return not (self.options.filters_names if got is None else got.has_unseen)
+        if self.options.filters_names if got is None else got.has_unseen:
+            return False
+
+        def was_judged(what: Role | Site) -> bool:
+            return tally.last_judged.get(what) == pair.step
+
+        if pair.role is Role.INPUT:
+            return was_judged(Role.OUTPUT) or was_judged(pair.site._replace(name="", call=0))
+        if pair.role is not Role.OUTPUT:
+            return all(map(was_judged, roles))
+        # A model may have no weights.
+        were_asked_for = got is not None and all(
+            Role.PARAM.value in side.facts.phases for side in pair.sides or ()
+        )
+        return was_judged(pair.site._replace(role=Role.INPUT)) and (was_judged(Role.PARAM) or were_asked_for)

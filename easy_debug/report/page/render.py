@@ -36,7 +36,7 @@ def _finding(finding: FindingView) -> dict[str, Any]:
         "source": _clean(finding.source),
         "code": _clean(finding.source_text),
         "rule": finding.code,
-        "details": [_clean(line) for line in [*finding.details, finding.rerecording] if line],
+        "details": [_clean(line) for line in [*finding.lines(detailed=True), finding.rerecording] if line],
         "picture": finding.picture and _picture(finding.picture),
     }
 

@@ -25,7 +25,7 @@ def test_a_metric_that_one_rank_counts_otherwise_is_named():
 
 def test_it_does_not_stand_before_a_fault_in_training():
     report = compared("both", job(lambda rank: 11, later=2))
-    assert (report.first.name, report.first.cause) == ("weight", "gradient")
+    assert (report.first.name, report.first.phase) == ("weight", "grad")
 
 
 def test_after_rounding_a_count_may_tip_and_is_said_not_to_be_compared():
