@@ -97,8 +97,11 @@ class Difference:
 
     def note_worst(self, size: float, box: Box, at: Any, a: np.ndarray, b: np.ndarray) -> None:
         if size > self.largest or self.pair is None:
-            inner = np.unravel_index(at, [cut.stop - cut.start for cut in box])
-            self.worst = tuple(int(cut.start + offset) for cut, offset in zip(box, inner))
+            rest, worst = int(at), []
+            for cut in reversed(box):
+                rest, offset = divmod(rest, cut.stop - cut.start)
+                worst.append(int(cut.start + offset))
+            self.worst = tuple(worst[::-1])
             self.largest, self.pair = size, (_plain(a[at]), _plain(b[at]))
 
 
@@ -113,6 +116,11 @@ def _largest(values: np.ndarray) -> tuple[float, int]:
         values = np.abs(values)
     high, low = int(values.argmax()), int(values.argmin())
     return max((float(values[high]), high), (-float(values[low]), low))
+
+
+def _peak(values: np.ndarray) -> float:
+    # `argmax` would first copy an array that is read-only.
+    return float(np.abs(values).max() if values.dtype.kind == "c" else max(values.max(), -values.min()))
 
 
 def _add_discrete(difference: Difference, box: Box, a: np.ndarray, b: np.ndarray) -> None:
@@ -175,7 +183,7 @@ def _add_floats(
     if 0 < difference.norm < math.inf:
         along = _projection(gap, distance, b, length)
         difference.along = difference.along * (before / difference.norm) + along * (length / difference.norm)
-    difference.peak = max(difference.peak, _largest(b)[0])
+    difference.peak = max(difference.peak, _peak(b))
     if unequal := int(np.count_nonzero(a != b)):
         difference.unequal += unequal
         difference.distance = math.hypot(difference.distance, distance)
@@ -222,7 +230,7 @@ def measure(
         for box in blocks(baseline.shape):
             a, b = source.read(box).ravel(), baseline.read(box).ravel()
             if a.dtype.kind in "fc" and b.dtype.kind in "fc":
-                if a.dtype.kind == b.dtype.kind == "f" and not b[b.argmin()] > MASKED:
+                if a.dtype.kind == b.dtype.kind == "f" and not b.min() > MASKED:
                     low = (a <= MASKED) & (b <= MASKED)
                     _add_floats(masked, box, np.where(low, a, 0), np.where(low, b, 0), bounds)
                     a, b = np.where(low, 0, a), np.where(low, 0, b)

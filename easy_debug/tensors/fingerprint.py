@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import binascii
 import functools
 import math
 import zlib
@@ -90,7 +91,7 @@ def encode_numbers(values: np.ndarray, code: str) -> str:
 
 def decode_numbers(text: str | None, code: str, count: int) -> np.ndarray:
     try:
-        data = base64.b64decode(text or "")
+        data = binascii.a2b_base64(text or "")
     except ValueError:
         data = b""
     is_whole = len(data) == np.dtype(code).itemsize * count + 4

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Iterator
-
+from easy_debug.analysis.commands.collector import without_collector
 from easy_debug.analysis.engine import registry
 from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
 from easy_debug.analysis.engine.rule import ANY_ROLE
@@ -30,18 +27,6 @@ from easy_debug.store.runs.step_reader import StepReader
 from easy_debug.store.sources import is_remote
 
 _MOST_GROUPS_SHOWN, _LONGEST_STACK = 50, 6000
-
-
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """Parsing makes millions of containers and no cycles, and the collector would double its time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _last_calls(logs: dict[int, RankLog]) -> list[LastCalls]:
@@ -188,7 +173,7 @@ class _Examination:
 def check_run(run: Run, options: Options, everything: bool) -> Outcome:
     registry.refuse_unknown_codes(options)
     examination = _Examination(run, options, everything)
-    with mapper(options, is_remote(run.path)) as run_tasks, _without_collector():
+    with mapper(options, is_remote(run.path)) as run_tasks, without_collector():
         with progress("checking", len(examination.steps), " steps") as advance:
             for step in examination.steps:
                 examination.step(step, run_tasks)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from easy_debug.analysis.commands.collector import without_collector
 from easy_debug.analysis.engine.compare_rule import Comparison
 from easy_debug.analysis.engine.pair_review import PairReview
 from easy_debug.analysis.engine.replica_review import ReplicaReview
@@ -323,7 +324,8 @@ def compare_runs(source: Run, baseline: Run, noise: Run | None, options: Options
     is_far = any(is_remote(run.path) for run in (source, baseline))
     with mapper(options, is_far) as run_tasks, progress("comparing", len(comparison.steps), " steps") as advance:
         for step in comparison.steps:
-            comparison.step(step, run_tasks)
+            with without_collector():
+                comparison.step(step, run_tasks)
             advance(1)
     outcome = comparison.finish(indexed)
     if source.path == baseline.path:

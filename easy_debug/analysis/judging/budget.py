@@ -28,6 +28,9 @@ class Allowance(Enum):
     THIRD_RUN = "its error in the run given as --noise", 0.45
     TOLERANCE = "--tolerance", math.inf
 
+    # `Enum` would hash them in Python, several times for each value.
+    __hash__ = object.__hash__
+
     def __init__(self, words: str, ceiling: float):
         self.words, self.ceiling = words, ceiling
 
@@ -40,7 +43,7 @@ class Budget:
     margin: float = 1.0
 
     def allow(self, allowance: Allowance, amount: float) -> Budget:
-        if amount > self.parts.get(allowance, 0.0):
+        if amount and amount > self.parts.get(allowance, 0.0):
             self.parts[allowance] = min(amount, allowance.ceiling)
         return self
 

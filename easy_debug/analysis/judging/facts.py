@@ -87,5 +87,7 @@ def nature_of(pair: Pair, fit: Fit) -> Nature:
 def facts_of(pair: Pair, fit: Fit) -> Facts:
     a, b, in_a_run = fit[0].leaf, fit[1].leaf, pair.step is not None
     storage = max(noise_of(a, in_a_run), noise_of(b, in_a_run))
-    arithmetic = max(storage, pair.arithmetic, dtypes.noise(a.arithmetic), dtypes.noise(b.arithmetic))
+    arithmetic = max(storage, pair.arithmetic)
+    if a.arithmetic or b.arithmetic:
+        arithmetic = max(arithmetic, dtypes.noise(a.arithmetic), dtypes.noise(b.arithmetic))
     return Facts(nature_of(pair, fit), storage, arithmetic, a.kinked or b.kinked)

@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Sequence
 
 from easy_debug.analysis.judging.computed import Context
-from easy_debug.analysis.judging.facts import GRADIENTS, Facts, Nature, nature_of
+from easy_debug.analysis.judging.facts import GRADIENTS, Facts, Nature
 from easy_debug.analysis.judging.holding import JUMP
 from easy_debug.analysis.judging.lineage import Carried, Lineage, handed_on
 from easy_debug.analysis.judging.memory import Memory
@@ -36,18 +36,15 @@ class StepContext:
     def __init__(self, pairs: Sequence[Pair], memory: Memory):
         self._pairs, self._memory = pairs, memory
         self.version_1 = Version1(pairs)
-        self._lineage, self._neighbours = Lineage(), Neighbours(pairs, self._nature)
+        self._lineage, self._neighbours = Lineage(), Neighbours(pairs, self.version_1.nature_of)
         # All that has passed so far, and that part of it of which no graph tells.
         self.earlier, self._untraced = Carried(), Carried()
         self._backward_slopes: list[float] = []
         self._incoming: tuple[Pair | None, Carried | None] = None, None
 
-    def _nature(self, pair: Pair) -> Nature:
-        return self.version_1.nature(pair, nature_of(pair, pair.tasks[0].fits[0]))
-
     @functools.cached_property
     def has_weights(self) -> bool:
-        return any(pair.tasks and self._nature(pair) is Nature.WEIGHT for pair in self._pairs)
+        return any(pair.tasks and self.version_1.nature_of(pair) is Nature.WEIGHT for pair in self._pairs)
 
     @functools.cached_property
     def _autocast(self) -> float:
@@ -91,6 +88,8 @@ class StepContext:
 
     def _from_earlier_steps(self, pair: Pair, measured: Measurement, facts: Facts) -> float:
         """Weights that were not compared carry errors from step to step."""
+        if pair.role.traits.of_call and self.has_weights:
+            return 0.0
         before, earlier = self._memory.before(pair, measured), self._memory.earlier
         own = min(before.difference.error, _MOST_KEPT) if before else 0.0
         if facts.nature is Nature.BUFFER:

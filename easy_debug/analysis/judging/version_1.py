@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 
-from easy_debug.analysis.judging.facts import GRADIENTS, Facts, Nature
+from easy_debug.analysis.judging.facts import GRADIENTS, Facts, Nature, nature_of
 from easy_debug.analysis.judging.ruling import Measurement
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.measuring.patterns import widened_from
@@ -40,7 +40,8 @@ class Version1:
         forward = (pair.stored for pair in self._pairs if pair.role.traits.part is StepPart.FORWARD)
         return any(map(_shows_kink, filter(None, forward)))
 
-    def nature(self, pair: Pair, told: Nature) -> Nature:
+    def nature_of(self, pair: Pair) -> Nature:
+        told = nature_of(pair, pair.tasks[0].fits[0])
         if pair.role is Role.DUMP and (_is_old(pair.stored) or _is_old(pair.counterpart)):
             if _GRADIENT.search(pair.path):
                 return Nature.PARAMETER_GRADIENT
@@ -51,7 +52,7 @@ class Version1:
         """Yield what else a value may be that does not pass as what it is known to be."""
         if not (_is_old(pair.stored) or _is_old(pair.counterpart)):
             return
-        nature = self.nature(pair, told.nature)
+        nature = self.nature_of(pair)
         facts = told._replace(nature=nature, is_kinked=nature in GRADIENTS and self._has_kinks)
         yield facts
         if pair.role is Role.DUMP and (noise := dtypes.noise(widened_from(measured.fit, measured.difference))):

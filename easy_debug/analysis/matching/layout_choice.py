@@ -28,6 +28,7 @@ from easy_debug.tensors import dtypes
 
 BothLeaves = tuple[list[PlacedLeaf], list[PlacedLeaf]]
 BothRecipes = tuple[Recipe, Recipe]
+_BOTH = tuple(Which)
 _CUT_AS_PARAMETER = (Role.GRAD, Role.OPTIMIZER_STATE, Role.RESULT)
 # What a mean over the batch or a loss scaler multiplies.
 _SCALED_WITH_LOSS = (Role.GRAD_OUTPUT, Role.LOCAL_GRAD)
@@ -152,7 +153,9 @@ class Fitter:
         self._chosen[pair.site, pair.leaf] = (source.name, baseline.name)
         return source, baseline
 
-    def _recipes(self, site: Site, path: str, which: Which, side: Side, leaves: list[PlacedLeaf]) -> list[Recipe]:
+    def _recipes(
+        self, site: Site, path: str, which: Which, side: Side, leaves: list[PlacedLeaf], is_replicated: bool
+    ) -> list[Recipe]:
         forced = None if site.role.traits.is_term else self.options.layout(site.name, path)
         has_many_ranks = len({placed.rank for placed in leaves}) > 1
         pieces = []
@@ -164,7 +167,7 @@ class Fitter:
             if site.role.traits.of_parameter and leaf.shape == ():
                 layout = None  # A step counter is not cut as its parameter is.
             pieces.append(Piece(stored.stored(leaf), rank, side.cell(rank, micro), side.stage(rank), layout))
-        is_replicated = (which, site, path) in self._replicated or siblings_agree(side, site, path)
+        is_replicated = is_replicated or (which, site, path) in self._replicated
         ways = recipes(pieces, site.role, f"{site.name}.{path}", is_replicated)
         is_known_dump = site.role is Role.DUMP and (site, path) in self._chosen
         ranks_agree = has_many_ranks and len({placed.leaf.signature for placed in leaves}) == 1
@@ -198,7 +201,8 @@ class Fitter:
         if self._is_local(site, path, leaves):
             pair.skipped = "local to each rank, so not compared across layouts"
             return pair
-        options = [self._recipes(site, path, which, sides[which], leaves[which]) for which in Which]
+        by_siblings = [len(own) > 1 and siblings_agree(side, site, path) for side, own in zip(sides, leaves)]
+        options = [self._recipes(site, path, *each) for each in zip(_BOTH, sides, leaves, by_siblings)]
         fits = self._likeliest_first(
             site, path, [(a, b) for a in options[0] for b in options[1] if a.shape == b.shape]
         )
@@ -213,10 +217,11 @@ class Fitter:
         scales = self._gradient_scales(sides, fits, noise) if site.role in _SCALED_WITH_LOSS else [1.0]
         if site.role is Role.LOSS and dtypes.noise(leaves[0][0].leaf.dtype) and math.prod(fits[0][0].shape) == 1:
             scales = _loss_ratios(sides)
-        if siblings_agree(sides[Which.SOURCE], site, path):
+        if by_siblings[Which.SOURCE]:
             pair.evidence.append(SiblingsAgree())
         trials = [(_built(fit, sides, scale), fit) for fit in fits for scale in scales]
-        trials = [trial for trial in trials if not _has_false_replicas(*trial)] or trials
+        if len(trials) > 1:
+            trials = [trial for trial in trials if not _has_false_replicas(*trial)] or trials
         pair.tasks = [Task([built for built, _ in trials], self.options.bounds, noise)]
         pair.recipes = [fit for _, fit in trials]
         if any(side.is_partial for side in sides) and (site.role in PASS_ROLES or site.role.traits.freeform):

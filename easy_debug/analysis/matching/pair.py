@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -75,7 +76,7 @@ class Pair:
     def is_incidental(self) -> bool:
         return any(stored.record.incidental for stored in (self.stored, self.counterpart) if stored)
 
-    @property
+    @functools.cached_property
     def place(self) -> str:
         return place(self.site.role, self.site.name, self.leaf)
 
@@ -92,16 +93,21 @@ class Pair:
         return len(self.shape)
 
     def traces(self) -> Iterator[tuple[Leaf, Origins]]:
-        """Yield each side's first leaf, with the leaves of its process."""
-        for side, stored in zip(self.sides or (), (self.stored, self.counterpart)):
+        """Yield each side's first leaf, with the leaves of its process. One that saw the whole model is enough."""
+        for side, stored in zip((self.sides or ())[::-1], (self.counterpart, self.stored)):
             for leaf in stored.leaves if stored else ():
                 if leaf.path == self.leaf and (leaf.producers or leaf.maybe):
                     yield leaf, side.origins(stored.origin)  # type: ignore[union-attr]
+                    if side.facts.stage is None and not side.facts.hidden and self.role is not Role.DUMP:
+                        return
 
 
 def _arithmetic(stored: StoredRecord) -> float:
-    is_tf32 = any(leaf.device != "cpu" for leaf in stored.leaves) and stored.origin.settings_of(stored.record).tf32
-    return max(dtypes.noise(stored.record.arithmetic), dtypes.noise("tf32") if is_tf32 else 0.0)
+    record = stored.record
+    for leaf in record.leaves:
+        if leaf.device != "cpu" and stored.origin.settings_of(record).tf32:
+            return max(dtypes.noise(record.arithmetic), dtypes.noise("tf32"))
+    return dtypes.noise(record.arithmetic)
 
 
 def errors_of(pairs: list[Pair]) -> dict[tuple[Site, str], Difference]:

@@ -102,6 +102,19 @@ def _are_cut_apart(
     return is_shared_out or any(any(side.values()) for side in cuts)
 
 
+def _by_presence(source: dict[int, StoredRecord], baseline: dict[int, StoredRecord]) -> list[BothRecords]:
+    """Return the records of the ranks that only one side has them on, and of those that both do."""
+    shared = [rank for rank in source if rank in baseline]
+    groups: list[BothRecords] = [
+        ([(0, source[rank]) for rank in shared], [(0, baseline[rank]) for rank in shared])
+    ]
+    if len(source) + len(baseline) > 2 * len(shared):
+        only_baseline = [(0, stored) for rank, stored in baseline.items() if rank not in source]
+        only_source = [(0, stored) for rank, stored in source.items() if rank not in baseline]
+        groups = [([], only_baseline), (only_source, []), *groups]
+    return list(filter(any, groups))
+
+
 def _lost_moments(step: int, site: Site, sides: Sides, both: BothRecords) -> Iterator[Pair]:
     """One replica's moments make a whole, so another that has lost its own would not show."""
     for which, records in zip(Which, both):
@@ -186,12 +199,7 @@ class Aligner:
                 whole = [(0, stored) for stored in source.values()], [(0, stored) for stored in baseline.values()]
                 yield from self._fitted(step, site, sides, whole) if self._wants(site, whole) else ()
                 continue
-            only_baseline = [(0, stored) for rank, stored in baseline.items() if rank not in source]
-            only_source = [(0, stored) for rank, stored in source.items() if rank not in baseline]
-            shared = [rank for rank in source if rank in baseline]
-            on_both = [(0, source[rank]) for rank in shared], [(0, baseline[rank]) for rank in shared]
-            groups: tuple[BothRecords, ...] = (([], only_baseline), (only_source, []), on_both)
-            for both in filter(any, groups):
+            for both in _by_presence(source, baseline):
                 if not self._wants(site, both):
                     continue
                 if pair := _whole_record_pair(step, site, both):
@@ -202,7 +210,7 @@ class Aligner:
 
     def _direct(self, step: int, site: Site, path: str, sides: Sides, leaves: BothLeaves) -> Iterator[Pair]:
         a, b = ({placed.rank: placed for placed in side} for side in leaves)
-        for lacking, own, other in ((Which.SOURCE, a, b), (Which.BASELINE, b, a)):
+        for lacking, own, other in ((Which.SOURCE, a, b), (Which.BASELINE, b, a)) if a.keys() != b.keys() else ():
             if alone := sorted(other.keys() - own.keys()):
                 yield _one_sided(step, site, path, lacking, [other[rank] for rank in alone])
         ranks = sorted(a.keys() & b.keys())

@@ -21,6 +21,13 @@ from easy_debug.tensors.fingerprint import WIDTH
 
 # What two devices' float32 products leave between the fingerprints of one tensor.
 PRECISION = 3e-6
+# The parts of a sketch, the most telling first, each with one of its cells.
+_PARTS = (
+    (Basis.SKETCH, (0, 0), np.s_[:WIDTH, :WIDTH]),
+    (Basis.SUMS, (WIDTH, 0), np.s_[WIDTH, :WIDTH]),
+    (Basis.SUMS, (0, WIDTH), np.s_[:WIDTH, WIDTH]),
+    (Basis.SUMS, (WIDTH, WIDTH), np.s_[WIDTH, WIDTH:]),
+)
 
 
 @dataclass
@@ -38,7 +45,7 @@ class _Summary:
 def _of_values(assembly: Assembly, variant: int, layout: Layout | None) -> _Summary:
     """`layout` is that of the other side's only leaf, whose sketch used its shard's positions."""
     whole = Whole(assembly, variant)
-    summary, length, lowest = _Summary(None, places=np.zeros(fingerprint.SHAPE)), 0.0, 0.0
+    summary, length, lowest = _Summary(None), 0.0, 0.0
 
     def sketch(change: fingerprint.Change = np.asarray) -> np.ndarray:
         if layout is not None and assembly.is_single:
@@ -67,7 +74,7 @@ def _of_values(assembly: Assembly, variant: int, layout: Layout | None) -> _Summ
 
 def _added(assembly: Assembly, sketches: Iterable[np.ndarray]) -> np.ndarray:
     """Keep the cells that do not depend on the positions along the dims in which the tiles were moved."""
-    total, last = sum(sketches, np.zeros(fingerprint.SHAPE)), len(assembly.shape) - 1
+    total, last = functools.reduce(np.add, sketches), len(assembly.shape) - 1
     if last in assembly.moved:
         total[:, :WIDTH] = np.nan
     if assembly.moved - {last}:
@@ -102,8 +109,7 @@ def _of_index(assembly: Assembly, variant: int) -> _Summary:
         summary.norm = math.hypot(*((leaf.finite_norm or 0.0) * weight for leaf, weight in weighted))
     if assembly.op in (None, "sum") and all(leaf.sketch is not None for leaf, _ in weighted):
         summary.sketch = _added(assembly, (fingerprint.decode_sketch(leaf) * weight for leaf, weight in weighted))
-        # A fingerprint without the last column is of a version that recorded no masks.
-        if not assembly.op and not math.isnan(summary.sketch[WIDTH, WIDTH]):
+        if not assembly.op and any(leaf.mask for leaf, _ in weighted):
             _add_masks(summary, assembly, weighted)
     return summary
 
@@ -128,10 +134,9 @@ def _nonfinite_mismatches(a: _Summary, b: _Summary, are_counts_exact: bool) -> i
 
 def _known_cells(gap: np.ndarray) -> tuple[Basis, Any]:
     """Return the most telling part of a sketch that both sides have."""
-    parts = (np.s_[:WIDTH, :WIDTH], np.s_[WIDTH, :WIDTH], np.s_[:WIDTH, WIDTH], np.s_[WIDTH, WIDTH:])
-    for part in parts:
-        if not math.isnan(gap[part].flat[0]):
-            return Basis.SKETCH if part is parts[0] else Basis.SUMS, part
+    for basis, corner, part in _PARTS:
+        if not math.isnan(gap.item(corner)):
+            return basis, part
     return Basis.NORM, None
 
 
@@ -143,30 +148,32 @@ def _between(a: _Summary, b: _Summary, shape: tuple[int, ...]) -> Difference:
         gap = a.sketch - b.sketch
         difference.basis, part = _known_cells(gap)
         if part is not None:
-            _add_sketches(difference, gap[part].ravel(), b.sketch[part].ravel(), a.norm is None and b.norm is None)
-            # All rows of a vector's sketch are the same but for their signs.
-            difference.slope_samples = min(gap[part].size, WIDTH if len(shape) < 2 else WIDTH**2)
+            _add_sketches(
+                difference, gap[part].ravel(), b.sketch[part].ravel(), (a.norm is None) + (b.norm is None)
+            )
     if a.norm is not None and b.norm is not None:
         difference.distance = max(difference.distance, abs(a.norm - b.norm))
         if b.norm:  # By the law of cosines.
-            ratio, difference.slope_samples = a.norm / b.norm, 0
+            ratio = a.norm / b.norm
             difference.along = b.norm * ((ratio - 1) * (ratio + 1) - difference.error * difference.error) / 2
     return difference
 
 
-def _add_sketches(difference: Difference, gap: np.ndarray, baseline: np.ndarray, lacks_norm: bool) -> None:
-    root, length = math.sqrt(len(gap)), norm(baseline)
-    if lacks_norm:
+def _add_sketches(difference: Difference, gap: np.ndarray, baseline: np.ndarray, unknown_norms: int) -> None:
+    root, is_whole = math.sqrt(len(gap)), difference.basis is Basis.SKETCH
+    length = norm(baseline) if unknown_norms or not is_whole else 0.0
+    if unknown_norms == 2:
         difference.norm = length / root
     # Rounding that all rows share adds up in their sums, but so do the values that carry it.
-    scale = root * difference.norm if difference.basis is Basis.SKETCH else max(length, root * difference.norm)
+    scale = root * difference.norm if is_whole else max(length, root * difference.norm)
     difference.distance = norm(gap) / scale * difference.norm if scale else norm(gap) / root
-    if length and difference.basis is Basis.SKETCH:
+    if length and is_whole:
         difference.along = float(np.dot(gap / length, baseline / length)) * difference.norm
+        difference.slope_samples = len(gap)
 
 
 def _places_differ(a: _Summary, b: _Summary) -> bool:
-    if a.places is None or b.places is None or not (a.nonfinite or b.nonfinite or (a.rest and b.rest)):
+    if a.places is None or b.places is None:
         return False
     # These are sums of small whole numbers.
     return bool((np.abs(a.places - b.places) > 0.5 + PRECISION * np.nanmax(np.abs(b.places))).any())
@@ -212,7 +219,7 @@ def estimate(source: Assembly, baseline: Assembly, variants: tuple[int, int], bo
     are_counts_exact = not (source.op or baseline.op or any(leaf.stats.rough for leaf in leaves))
     # Where no places were recorded, other bits among nothing but zeros and infinities still show them.
     is_moved = _places_differ(a, b) or bool(
-        bits_differ and a.nonfinite and a.norm == b.norm == 0 and a.places is None
+        bits_differ and a.nonfinite and a.norm == b.norm == 0 and (a.places is None or b.places is None)
     )
     difference.nonfinite = _nonfinite_mismatches(a, b, are_counts_exact) or int(is_moved)
     if any(leaf.sketch is None and not _has_values(*side) for leaf, side in zip(leaves, sides)):

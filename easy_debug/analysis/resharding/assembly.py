@@ -37,7 +37,7 @@ class Tile:
     offset: int | None = None
 
     def copy(self, variant: int) -> Copy:
-        return self.copies[min(variant, len(self.copies) - 1)]
+        return self.copies[variant if variant < len(self.copies) else -1]
 
 
 @dataclass(slots=True)
@@ -56,7 +56,7 @@ class Assembly:
 
     @property
     def variants(self) -> int:
-        return max(len(tile.copies) for tile in self.tiles)
+        return max([len(tile.copies) for tile in self.tiles])
 
     @property
     def is_single(self) -> bool:

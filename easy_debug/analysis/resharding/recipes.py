@@ -320,10 +320,16 @@ def _reductions(grouping: _Grouping, role: Role) -> list[Join]:
 def recipes(pieces: Sequence[Piece], role: Role, label: str, was_replicated: bool = False) -> list[Recipe]:
     """Return the ways worth trying, likeliest first. `label` is the leaf's name and path."""
     leaf = pieces[0].stored.leaf
+    if len(pieces) == 1 and pieces[0].layout is None:  # As in one process, which most baselines are.
+        return [Recipe([_singles(pieces)], [pieces[0].cell], SAME, SAME, leaf.shape)]
     # A gradient that was never reduced is the sum or mean of the ranks', and must not pass as that.
     # A name only ever makes the verdict stricter.
-    is_of_parameter = leaf.use in (Use.GRADIENT, Use.WEIGHT) if leaf.use else _LIKE_A_PARAMETER.search(label)
-    is_reduced = role.traits.reduced or was_replicated or (role is Role.DUMP and is_of_parameter)
+    is_of_parameter = (
+        leaf.use in (Use.GRADIENT, Use.WEIGHT)
+        if leaf.use
+        else role is Role.DUMP and _LIKE_A_PARAMETER.search(label)
+    )
+    is_reduced = role.traits.reduced or was_replicated or is_of_parameter
     may_be_terms = not is_reduced and (leaf.is_tensor or leaf.dtype in ("int", "float"))
     along = How.CONCATENATED if role.traits.reduced else How.BATCH
     ways = []

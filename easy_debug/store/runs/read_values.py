@@ -60,16 +60,13 @@ class ValueFile:
         if not is_safe_name(self.name):
             raise self.fault("lies outside its run")
         try:
-            if not os.path.isdir(self.place):
-                version = None if is_remote(self.place) else _archive_version(self.place)
-                return _read_elsewhere(self.place, self.name, start, stop, version), 0
-            if stop is None or stop - start >= MAP_FROM:
-                return open_buffer(self.path), start
-            descriptor = os.open(self.path, os.O_RDONLY)
             try:
-                return os.pread(descriptor, stop - start, start), 0
-            finally:
-                os.close(descriptor)
+                return _read_in_folder(self.path, start, stop)
+            except OSError:
+                if os.path.isdir(self.place):
+                    raise
+            version = None if is_remote(self.place) else _archive_version(self.place)
+            return _read_elsewhere(self.place, self.name, start, stop, version), 0
         except FileNotFoundError:
             raise self.missing() from None
         except OSError as error:
@@ -105,6 +102,16 @@ class ValueFile:
         if self.name.endswith(".txt"):
             return leaves[0].inline_value() if leaves[0].value is not None else buffer[:].decode()
         return detection.parse(buffer, self.name).value
+
+
+def _read_in_folder(path: str, start: int, stop: int | None) -> tuple[Any, int]:
+    if stop is None or stop - start >= MAP_FROM:
+        return open_buffer(path), start
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.pread(descriptor, stop - start, start), 0
+    finally:
+        os.close(descriptor)
 
 
 def _archive_version(place: str) -> int:
