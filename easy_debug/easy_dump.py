@@ -42,7 +42,7 @@ def easy_dump(
             from easy_debug.schema.layouts import parse_layout
 
             parse_layout(layout)
-        if role is not None and role not in ("activation", "gradient", "weight", "metric"):
+        if role is not None:
             from easy_debug.schema.leaf import parse_use
 
             parse_use(role)

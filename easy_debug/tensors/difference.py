@@ -74,6 +74,8 @@ class Difference:
         """The relative L2 error."""
         if self.nonfinite or (self.distance and not self.norm):
             return math.inf
+        if self.norm == math.inf:  # The largest float64 numbers have no norm.
+            return math.inf if self.distance == math.inf else self.largest / (self.peak or 1.0)
         return self.distance / self.norm if self.distance else 0.0
 
     @property

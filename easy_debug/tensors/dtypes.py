@@ -80,7 +80,7 @@ def fits(values: float | np.ndarray, dtype: str | None) -> bool:
 
 def narrowest_half(values: float | np.ndarray) -> str | None:
     """Return the half dtype that finite numbers fit. Round ones fit any dtype, and say nothing."""
-    if not np.all(np.isfinite(values)) or not np.any(np.ldexp(values, 4) % 1):
+    if not np.all(np.isfinite(values)) or not np.any(values % 0.0625):
         return None
     return next((dtype for dtype in _HALF_BITS if fits(values, dtype)), None)
 

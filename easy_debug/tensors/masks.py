@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from easy_debug.schema.layouts import Layout
-from easy_debug.schema.leaf import Mask, Stats
+from easy_debug.schema.leaf import Leaf, Mask, Stats
 from easy_debug.tensors import dtypes, fingerprint
 from easy_debug.tensors.dense import Dense, blocks, norm
 
@@ -26,6 +26,11 @@ NAN, INFINITY, MINUS_INFINITY, FINITE_MASK = 1, 2, 3, 4
 
 def is_mask(lowest: float, largest_of_rest: float) -> bool:
     return lowest <= MASKED and largest_of_rest < -_GAP * lowest
+
+
+def may_have_one(leaf: Leaf) -> bool:
+    """By its norm alone, a mask on one element in ten thousand shows."""
+    return leaf.mask is not None or (leaf.stats.norm or 0) >= -MASKED * math.sqrt(max(leaf.size / 10_000, 1))
 
 
 def marks(values: np.ndarray, is_masked: bool) -> np.ndarray:

@@ -91,7 +91,7 @@ def compare_trees(source: Any, baseline: Any, options: Options, noise: Any = Non
     for finding in outcome.findings:
         if finding.leaf in columns:
             _name_row(finding, columns[finding.leaf])
-    if tally.judge.drifted:
+    if tally.judge.drift.has_begun:
         outcome.cannot_judge("the error grows until it could hide a fault, so later values were not judged")
     for lacking in Which:
         if alone := [pair.leaf for pair in pairs if pair.lacking is lacking and not _is_class_name(pair)]:

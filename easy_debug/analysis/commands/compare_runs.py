@@ -240,7 +240,7 @@ class _RunComparison:
             self.outcome.note_inexact(f"{pair.place}, taken for {_describe_guesses(*recipes)}")
 
     def _report_drift(self) -> None:
-        since = self.tally.judge.drifted_at
+        since = self.tally.judge.drift.since
         if since is not None:
             judged = [step for step in self.steps if step < since]
             rest = f"{name_numbers('step', judged)} could be judged" if judged else "no step could be judged whole"

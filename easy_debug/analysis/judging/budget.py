@@ -21,8 +21,8 @@ class Allowance(Enum):
     CLIPPING = "a rounded factor that clipping gives all gradients", 0.02
     KINKS = "elements that tip at a kink", 0.45
     OUTLYING_CHANNELS = "a few outlying channels", 1.0
-    UPDATE = "what the gradient's error does to the update", math.inf
-    SIGN_FLIPS = "a few elements that step the other way", math.inf
+    UPDATE = "what the gradient's error does to the update", 2.5
+    SIGN_FLIPS = "a few elements that step the other way", 4.0
     SCATTER = "chance, at this scatter", 0.5
     FEW_LARGE = "a few huge elements, which a fingerprint cannot rule out", 0.5
     THIRD_RUN = "its error in the run given as --noise", 0.45

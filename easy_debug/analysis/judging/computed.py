@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import numpy as np
-
-from easy_debug.analysis.judging import holding
+from easy_debug.analysis.judging import elements, holding
 from easy_debug.analysis.judging.budget import Allowance, Budget
 from easy_debug.analysis.judging.facts import GRADIENTS, Facts, Nature
 from easy_debug.analysis.judging.holding import JUMP
 from easy_debug.analysis.judging.lineage import Carried
 from easy_debug.analysis.judging.ruling import Measurement, Ruling
 from easy_debug.tensors import dtypes
-from easy_debug.tensors.dense import BLOCK, blocks, norm
+from easy_debug.tensors.dense import BLOCK
 
 # The loss and the backward pass subtract nearly equal numbers, which magnifies the forward error.
 GRADIENT_JUMP = 8.0
@@ -32,6 +30,8 @@ _LOST_AT_RANDOM, _SWALLOWED = 0.5, 1 / 16
 _TIPPED_PER_ERROR, _FEWEST_TIPPED, _TIPPED_ERROR = 4.0, 4, 10.0
 # Outlying channels are at most one in so many, in a vector of at least so many.
 _CHANNELS_PER_OUTLIER, _FEWEST_CHANNELS = 50, 100
+# Where only statistics show one, it is at least this share of the norm.
+_OUTLIER = 0.3
 
 
 class Context(NamedTuple):
@@ -82,15 +82,6 @@ def _slope_budget(facts: Facts, context: Context) -> Budget:
     return budget.allow(Allowance.LONG_SUM, _long_sum(facts, context))
 
 
-def _distance_without_worst(measured: Measurement, share: float, fewest: int) -> float:
-    (source, baseline), rest = measured.values(), 0.0
-    for box in blocks(baseline.shape):
-        gaps = np.abs(np.nan_to_num(source.read(box) - baseline.read(box))).ravel()
-        kept = gaps.size - min(fewest + int(share * gaps.size), gaps.size // 4)
-        rest = math.hypot(rest, norm(np.partition(gaps, kept - 1)[:kept]))
-    return rest
-
-
 def _allow_for_kinks(ruling: Ruling, measured: Measurement, facts: Facts, context: Context) -> None:
     """Rounding may tip a ReLU or a maximum the other way."""
     got, guessed, difference = context.got, context.guessed, measured.difference
@@ -99,7 +90,7 @@ def _allow_for_kinks(ruling: Ruling, measured: Measurement, facts: Facts, contex
         # The tipped elements cannot be seen. However few there are likely to be, one of them may be large.
         ruling.budget.allow(Allowance.KINKS, math.sqrt(_TIPPED_ERROR * forward))
     elif (
-        _distance_without_worst(measured, _TIPPED_PER_ERROR * forward, _FEWEST_TIPPED)
+        elements.whole_distance_without_worst(measured, _TIPPED_PER_ERROR * forward, _FEWEST_TIPPED)
         <= ruling.limit * difference.norm
     ):
         ruling.budget.allow(Allowance.KINKS, ruling.error)
@@ -110,9 +101,13 @@ def _allow_for_outlying_channels(ruling: Ruling, measured: Measurement) -> None:
     difference, size = measured.difference, measured.difference.size
     if not _FEWEST_CHANNELS <= size <= BLOCK or ruling.error > ruling.limit * math.sqrt(size) / 4:
         return
-    if difference.is_estimate or (
-        _distance_without_worst(measured, 1 / _CHANNELS_PER_OUTLIER, 0) <= ruling.limit * difference.norm
-    ):
+    if both := elements.some_elements(measured):
+        rest = elements.distance_without_worst(*both, len(both[0]) // _CHANNELS_PER_OUTLIER)
+        has_outliers = rest * math.sqrt(size / len(both[0])) <= ruling.limit * difference.norm
+    else:
+        stats = measured.fit[1].leaf.stats
+        has_outliers = max(stats.max or 0, -(stats.min or 0)) > _OUTLIER * difference.norm
+    if has_outliers:
         ruling.budget.allow(Allowance.OUTLYING_CHANNELS, ruling.error)
 
 

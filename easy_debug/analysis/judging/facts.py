@@ -35,6 +35,8 @@ class Nature(Enum):
 
 
 GRADIENTS = (Nature.GRADIENT, Nature.PARAMETER_GRADIENT)
+FORWARD = (Nature.ACTIVATION, Nature.METRIC)
+COMPUTED = (*FORWARD, *GRADIENTS, Nature.BUFFER)
 _OF_ROLE = {
     Role.PARAM: Nature.WEIGHT,
     Role.RESULT: Nature.WEIGHT,

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from easy_debug.analysis.findings.evidence import Test
 from easy_debug.analysis.judging.budget import Allowance, Budget
+from easy_debug.analysis.judging.elements import shared_slope, some_elements
 from easy_debug.analysis.judging.ruling import Measurement, Ruling
-from easy_debug.tensors.dense import blocks
 from easy_debug.tensors.difference import Basis, Difference
 from easy_debug.tensors.fingerprint import WIDTH
 
@@ -21,10 +19,10 @@ PEAK = 8.0
 _SKETCH_OF_MATRIX, _SKETCH_OF_VECTOR, _ROUGH_ESTIMATE = 1.1, 1.5, 3.0
 # Rows of a tensor resemble each other, so however many there are, this share of an error may lie along it.
 _ALONG_BY_CHANCE, _DEVIATIONS = 0.4, 4.0
-# The share of a limit that was seen to lie along a few huge elements, and that of a slope which the median must have.
-_ALONG_IF_FEW, _SHARED, _MOST_BLOCKS = 0.6, 0.7, 4
+# The share of a limit that was seen to lie along a few huge elements, and that of a slope which the others must have.
+_ALONG_IF_FEW, _SHARED = 0.6, 0.7
 # A slope says nothing of fewer elements, or of two sides that have little in common.
-_ENOUGH_FOR_SLOPE, _MOST_SCATTER = 32, 0.3
+_ENOUGH_FOR_SLOPE, _MOST_SCATTER, _MOST_SCATTER_OF_ROUNDING, _ZERO = 32, 0.3, 0.05, 1e-2
 # Of the error that comes in, at most so many times the scatter may have gone into the slope.
 _MOST_HIDDEN = 3.0
 
@@ -61,24 +59,15 @@ def by_element(ruling: Ruling, difference: Difference, incoming_peak: float = 0.
     return ruling
 
 
-def _median_slope(measured: Measurement) -> float:
-    source, baseline = measured.values()
-    boxes, slopes = list(blocks(baseline.shape)), []
-    for box in boxes[:: len(boxes) // _MOST_BLOCKS + 1]:
-        a, b = source.read(box).ravel(), baseline.read(box).ravel()
-        with np.errstate(all="ignore"):
-            ratios = ((a - b) / b).real
-        slopes.append(ratios[np.isfinite(ratios)])
-    return float(np.median(np.concatenate(slopes))) if any(map(len, slopes)) else 0.0
-
-
 def _may_show_slope(ruling: Ruling, measured: Measurement) -> bool:
     difference = measured.difference
-    if difference.size < _ENOUGH_FOR_SLOPE or (difference.is_estimate and measured.dims < 2):
-        return False
-    # Where terms cancel so far that their rounding is all there is, that may well be alike on both sides.
-    is_all_rounding = ruling.cancellation > 1 and ruling.cancellation * ruling.limit > 1
-    return not is_all_rounding and difference.scatter <= _MOST_SCATTER * abs(1 + difference.slope)
+    # The rounding of a few sums that cancel wholly may be alike on both sides, or be zero on one.
+    may_be_rounding = measured.dims < 2 and ruling.cancellation > 1 and ruling.cancellation * ruling.limit > 1
+    most = _MOST_SCATTER_OF_ROUNDING if may_be_rounding else _MOST_SCATTER
+    is_zero = abs(1 + difference.slope) + difference.scatter < _ZERO and not may_be_rounding
+    return difference.size >= _ENOUGH_FOR_SLOPE and (
+        is_zero or difference.scatter < most * abs(1 + difference.slope)
+    )
 
 
 def by_slope(ruling: Ruling, measured: Measurement, budget: Budget, incoming: float = 0.0) -> Ruling:
@@ -92,9 +81,14 @@ def by_slope(ruling: Ruling, measured: Measurement, budget: Budget, incoming: fl
     chance = max(_ALONG_BY_CHANCE, _DEVIATIONS / math.sqrt(min(independent, difference.slope_samples or math.inf)))
     scatter = max(difference.scatter * margin_of(measured), min(incoming, _MOST_HIDDEN * difference.scatter))
     budget.allow(Allowance.SCATTER, scatter * (chance + scatter))
+    if slope <= budget.limit:
+        return ruling
     # A few huge elements, as trained models have, may carry a slope that the others do not share.
-    if difference.is_estimate:
-        budget.allow(Allowance.FEW_LARGE, _ALONG_IF_FEW * ruling.limit / ruling.budget.margin)
-    if slope > budget.limit and (difference.is_estimate or _median_slope(measured) / difference.slope >= _SHARED):
+    if elements := some_elements(measured):
+        is_shared = shared_slope(*elements) / difference.slope >= _SHARED
+    else:
+        share = _ALONG_IF_FEW if measured.dims > 1 else ruling.budget.margin
+        is_shared = slope > budget.allow(Allowance.FEW_LARGE, share * ruling.limit / ruling.budget.margin).limit
+    if is_shared:
         ruling.failed, ruling.found, ruling.allowed = Test.SLOPE, difference.slope, budget
     return ruling

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from easy_debug.analysis.findings.evidence import Test
-from easy_debug.analysis.judging import computed, holding, standalone, trained
+from easy_debug.analysis.judging import computed, holding, standalone, third_run, trained
 from easy_debug.analysis.judging.budget import Allowance, Budget
-from easy_debug.analysis.judging.facts import GRADIENTS, OF_USE, Facts, Nature, facts_of
+from easy_debug.analysis.judging.drift import Drift
+from easy_debug.analysis.judging.facts import COMPUTED, OF_USE, Facts, Nature, facts_of
 from easy_debug.analysis.judging.holding import JUMP
 from easy_debug.analysis.judging.memory import Memory
 from easy_debug.analysis.judging.ruling import Measurement, Ruling
@@ -17,36 +18,10 @@ from easy_debug.analysis.measuring.estimate import PRECISION
 from easy_debug.analysis.options import Options
 from easy_debug.schema.leaf import Use
 from easy_debug.schema.roles import Role
-from easy_debug.tensors import dtypes
 from easy_debug.tensors.difference import Difference
 
-# Past these errors of a forward pass a fault would pass as their consequence: outright, and in units of the
-# coarsest noise, where compared weights account for the growth and where nothing does.
-_DRIFT, _DRIFT_WITH_WEIGHTS, _DRIFT_WITHOUT, _LEAST_DRIFT = 0.1, 1000, 30, 1e-6
-# An error like that of a forgotten factor of 2 is never called close, whatever came in.
-_HALVED = 0.45
 # An optimizer's settings are Python floats, which a schedule may compute in another order.
 _SETTINGS_TOLERANCE = 1e-6
-# Fewer elements say little about their own noise.
-_ENOUGH_FOR_NOISE = 32
-_FORWARD = (Nature.ACTIVATION, Nature.METRIC)
-_COMPUTED = (*_FORWARD, *GRADIENTS, Nature.BUFFER)
-
-
-def _by_third_run(measured: Measurement, facts: Facts, ruling: Ruling, third: Difference) -> Ruling:
-    difference, is_capped = measured.difference, JUMP * third.error > Allowance.THIRD_RUN.ceiling
-    # A gradient that is all rounding has an error above the ceiling in any run.
-    if not difference.norm or (not ruling.failed and (is_capped or difference.size < _ENOUGH_FOR_NOISE)):
-        return ruling
-    if ruling.failed in (Test.UPDATE, Test.UPDATE_LENGTH):
-        return ruling
-    budget = Budget().allow(Allowance.ARITHMETIC, min(facts.arithmetic, dtypes.noise("float32")))
-    ruling = holding.by_norm(difference, budget.allow(Allowance.THIRD_RUN, JUMP * third.error))
-    ruling.by_user, ruling.drifted = True, is_capped and difference.error <= JUMP * third.error
-    slope = Budget().allow(Allowance.ARITHMETIC, JUMP * facts.arithmetic)
-    return holding.by_slope(
-        ruling, measured, slope.allow(Allowance.THIRD_RUN, JUMP * abs(third.slope)), third.error
-    )
 
 
 class Judge:
@@ -54,11 +29,10 @@ class Judge:
 
     def __init__(self, options: Options):
         self.options = options
-        self.drifted = False
-        self.drifted_at: int | None = None
+        self.drift = Drift()
         # Whether the two sides compute in different ways, so that anything may hold rounding.
         self.unlike = False
-        self._has_failed = False
+        self._has_hinted = False
         self._memory = Memory()
         self.step = StepContext((), self._memory)
 
@@ -78,8 +52,8 @@ class Judge:
         else:
             ruling, facts = self._by_facts(pair, measured, facts)
             if third is not None and third.unequal and facts.nature is not Nature.SETTING:
-                ruling = _by_third_run(measured, facts, ruling, third)
-            self._watch_drift(pair, facts, ruling)
+                ruling = third_run.rule(measured, facts, ruling, third)
+            self.drift.watch(pair, facts, ruling, self.step)
         self.step.learn(pair, measured, facts, ruling)
         self._memory.learn(pair, measured, facts, ruling)
         return ruling
@@ -112,8 +86,8 @@ class Judge:
         for filled_in in self.step.version_1.readings(pair, measured, facts):
             if not (again := self._by_nature(pair, measured, filled_in)).failed:
                 return again, filled_in
-        if not self._has_failed:
-            self._has_failed, ruling.would_pass_as = True, self._role_that_would_pass(pair, measured, facts)
+        if not self._has_hinted:
+            self._has_hinted, ruling.would_pass_as = True, self._role_that_would_pass(pair, measured, facts)
         return ruling, facts
 
     def _role_that_would_pass(self, pair: Pair, measured: Measurement, facts: Facts) -> Use | None:
@@ -125,7 +99,7 @@ class Judge:
 
     def _by_nature(self, pair: Pair, measured: Measurement, facts: Facts) -> Ruling:
         nature = facts.nature
-        if nature in _COMPUTED:
+        if nature in COMPUTED:
             return computed.rule(measured, facts, self.step.of(pair, measured, facts))
         if nature is Nature.STORED:
             return standalone.rule_on_stored(measured, facts)
@@ -142,24 +116,7 @@ class Judge:
             return trained.rule_on_weight(measured, facts, history)
         # Updates may have gone before it unseen, and a copy of a model holds the errors of the weights that it copied.
         is_late = (pair.step or pair.role is Role.DUMP) and not memory.has_seen(pair, measured)
-        copied = memory.weight_error if pair.is_incidental or pair.role is Role.DUMP else 0.0
-        return trained.rule_on_first_sight(measured, facts, max(facts.storage, copied) if is_late else 0.0)
-
-    def _ceiling(self, facts: Facts, ruling: Ruling) -> float:
-        if facts.nature not in _FORWARD or ruling.by_user:
-            return _HALVED
-        noise = max(facts.arithmetic, self.step.earlier.coarsest, self._memory.earlier.coarsest)
-        growth = _DRIFT_WITH_WEIGHTS if self.step.has_weights else _DRIFT_WITHOUT
-        return max(min(_DRIFT, growth * noise), _LEAST_DRIFT)
-
-    def _watch_drift(self, pair: Pair, facts: Facts, ruling: Ruling) -> None:
-        """Once errors have grown so far that a fault could hide, no later value is judged."""
-        is_too_far = (
-            facts.nature in _COMPUTED and not ruling.failed and ruling.error > self._ceiling(facts, ruling)
-        )
-        if (ruling.drifted or is_too_far) and not self.drifted:
-            self.drifted, self.drifted_at = True, pair.step
-        # A side's update is recomputed from its own gradient, however far that is from the other's.
-        stands = facts.nature in (Nature.SETTING, Nature.STORED) or ruling.failed is Test.UPDATE
-        if self.drifted and not stands:
-            ruling.failed, ruling.drifted = None, True
+        may_be_copy = pair.is_incidental or pair.role is Role.DUMP
+        copied = memory.weight_distances.get(pair.shape, 0.0) if may_be_copy else 0.0
+        unseen = max(facts.storage * measured.difference.norm, copied) if is_late else 0.0
+        return trained.rule_on_first_sight(measured, facts, unseen)

@@ -31,14 +31,20 @@ def _key(pair: Pair, measured: Measurement) -> Hashable:
 
 class Memory:
     def __init__(self) -> None:
-        # The errors that passed in earlier steps, and the largest relative error of any weight.
-        self.earlier, self.weight_error = Carried(), 0.0
-        self.is_adaptive = True
+        # The errors that passed in earlier steps, and the largest distance of a weight of each shape.
+        self.earlier = Carried()
+        self.weight_distances: dict[tuple[int, ...], float] = {}
+        self._optimizers: set[str] = set()
         self._pasts: dict[Hashable, _Past] = {}
         # The largest relative error of each watched parameter's gradients, which its moments remember.
         self._gradient_errors: dict[str, float] = {}
         # By the step that made the update.
         self._audits: dict[int | None, UpdateAudit] = {}
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Any optimizer may be. Its class only ever makes the judge stricter."""
+        return self._optimizers != {"SGD"}
 
     def start_step(self, first: Pair) -> None:
         self._audits = dict(list(self._audits.items())[-1:])
@@ -72,7 +78,9 @@ class Memory:
         if role is Role.GRAD:
             rounded = 0.0 if error is None else max(error, facts.storage)
             self._gradient_errors[pair.site.name] = max(rounded, self.gradient_error(pair) or 0.0)
-        elif role is Role.OPTIMIZER and pair.stored:  # The class only ever makes the judge stricter.
-            self.is_adaptive = pair.stored.record.owner_type != "SGD"
+        elif role is Role.OPTIMIZER and pair.stored:
+            self._optimizers.add(pair.stored.record.owner_type)
         elif error and facts.nature is Nature.WEIGHT:
-            self.weight_error = max(self.weight_error, error)
+            self.weight_distances[pair.shape] = max(
+                self.weight_distances.get(pair.shape, 0.0), difference.distance
+            )

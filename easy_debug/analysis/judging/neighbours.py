@@ -11,6 +11,7 @@ from typing import NamedTuple
 from easy_debug.analysis.judging.facts import Nature
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.schema.roles import Role
+from easy_debug.tensors import dtypes
 
 
 class Extent(NamedTuple):
@@ -97,6 +98,15 @@ class Neighbours:
         """Return the largest output of the module that holds a parameter."""
         outputs = self._outputs.get(owner_of(pair), ()) if pair.role.traits.of_parameter else ()
         return max(map(_extent, outputs), default=Extent())
+
+    @functools.cached_property
+    def _given_floats(self) -> set[str]:
+        inputs = (pair for pair in self._pairs if pair.role is Role.INPUT and pair.tasks)
+        return {pair.site.name for pair in inputs if dtypes.noise(pair.tasks[0].fits[0][1].leaf.dtype)}
+
+    def is_of_product(self, pair: Pair) -> bool:
+        """Whether a parameter's module multiplies by a matrix. A norm has none, and an embedding is given integers."""
+        return bool(self.sibling(pair).size) and owner_of(pair) in self._given_floats
 
     @functools.cached_property
     def loss_scale(self) -> float:

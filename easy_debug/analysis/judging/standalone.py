@@ -26,7 +26,10 @@ def _exactly(difference: Difference) -> Ruling:
 
 
 def rule_on_stored(measured: Measurement, facts: Facts) -> Ruling:
-    """Nothing fed it, so it may differ by one rounding of the coarser dtype, in its norm and in each element."""
+    """Nothing fed it, so it may differ by one rounding of the coarser dtype, in its norm and in each element.
+
+    Float32 and wider get their noise, as what is saved in them has been through sums.
+    """
     difference = measured.difference
     # Near zero a dtype's numbers are evenly spaced.
     spacing = max(dtypes.rounding(side.leaf.dtype)[1] for side in measured.fit)

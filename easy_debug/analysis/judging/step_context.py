@@ -55,6 +55,11 @@ class StepContext:
         )
         return max((dtypes.noise(event.settings.autocast) for event in events), default=0.0)
 
+    @property
+    def coarsest(self) -> float:
+        """The noise of the coarsest arithmetic that any step has shown."""
+        return max(self.earlier.coarsest, self._memory.earlier.coarsest)
+
     def incoming(self, pair: Pair) -> Carried | None:
         if self._incoming[0] is not pair:
             self._incoming = pair, self._lineage.incoming(pair)
@@ -122,8 +127,11 @@ class StepContext:
             return context
         # Torch's kernels for accelerators add up in float32. Those for a CPU's norms and embeddings do not.
         is_on_cpu = any(side.leaf.device == "cpu" for side in measured.fit)
+        sums_in_own_dtype = is_on_cpu and not self._neighbours.is_of_product(pair)
         return context._replace(
-            terms=self._neighbours.output_of_owner(pair).size / measured.difference.size if is_on_cpu else 0.0,
+            terms=self._neighbours.output_of_owner(pair).size / measured.difference.size
+            if sums_in_own_dtype
+            else 0.0,
             behind=statistics.median(self._backward_slopes or [0.0]),
             beside=self._neighbours.common_slope,
         )

@@ -22,6 +22,7 @@ from easy_debug.tensors.torch_tensors import META_PREFIX
 from easy_debug.tensors.trees import is_unseen
 
 _MOST_PLACES = 100_000
+_ONLY_NORM = "only its norm could be compared; record it again"
 _ESTIMATES = "errors from fingerprints are estimates"
 
 
@@ -160,8 +161,7 @@ class Tally:
         self.outcome.charts.name(pair.site, pair.leaf, ruling.error)
 
     def _note_if_nearest(self, pair: Pair, ruling: Ruling) -> None:
-        # The limit of a weight is worked out only as far as it is needed.
-        if ruling.error > self._nearest * ruling.limit and ruling.limit and pair.role is not Role.PARAM:
+        if ruling.error > self._nearest * ruling.limit and ruling.limit:
             self._nearest = ruling.error / ruling.limit
             allowed = explanation.allowed(ruling.budget, ruling.cancellation)
             self.outcome.nearest_to_limit = NearestToLimit(pair.place, pair.step, ruling.error, allowed)
@@ -181,8 +181,8 @@ class Tally:
             self.remark(
                 "fingerprints without a digest cannot show that the bits are equal", pair.place, unjudged=True
             )
-        elif basis is Basis.NORM:
-            self.remark("only its norm could be compared; record it at level tensor", pair.place, unjudged=True)
+        elif basis is Basis.NORM:  # What a watched pass computes from it is compared in its place.
+            self.remark(_ONLY_NORM, pair.place, unjudged=not (pair.role.traits.of_call or pair.role is Role.PARAM))
         elif basis is Basis.SUMS:
             self.remark("only the norm and sums could be judged", pair.place)
         if basis is not Basis.STATS and _ESTIMATES not in self.outcome.notes:

@@ -15,12 +15,14 @@ from easy_debug.analysis.judging.ruling import Measurement, Ruling
 from easy_debug.analysis.judging.update_audit import Audit
 from easy_debug.analysis.measuring.measure_pair import Task, run_task
 from easy_debug.tensors import dtypes
-from easy_debug.tensors.difference import Difference
+from easy_debug.tensors.difference import Basis, Difference
 
 # A gradient with a larger relative error is all rounding.
 _ALL_ROUNDING = 0.5
 # The errors of successive updates lie along each other, as momentum repeats them. So these are not independent.
 _EARLIER_GROWTH = 1.5
+# Of a distance that was not seen, but judged from others.
+_FROM_UNSEEN = 2.0
 # In units of the longest move: the elements that step the other way, and how far one of them may be off.
 _FLIPS, _ONE_FLIP = 4.0, 2.5
 # Part of a vector may be all rounding while its gradient agrees as a whole, as the keys' third of a fused bias is.
@@ -77,25 +79,38 @@ def _by_length(ruling: Ruling, now: Measurement, moves: list[Difference], facts:
     return ruling
 
 
-def _by_update(now: Measurement, facts: Facts, history: History, budget: Budget) -> Ruling:
-    difference, earlier, moves = now.difference, history.before.difference, _moves(now, history.before)
-    if not moves:
-        return holding.by_norm(difference, budget)
+def _before_update(now: Measurement, facts: Facts, earlier: float, size: float) -> Budget:
+    """`earlier` is the distance that it had, and `size` what the budget is relative to."""
+    budget = one_rounding(facts, holding.margin_of(now))
+    if size:
+        budget.parts = {
+            allowance: amount * now.difference.norm / size for allowance, amount in budget.parts.items()
+        }
+        budget.allow(Allowance.EARLIER_STEPS, _EARLIER_GROWTH * earlier / size)
+    return budget
+
+
+def _by_update(now: Measurement, facts: Facts, history: History, moves: list[Difference]) -> Ruling:
+    difference, earlier = now.difference, history.before.difference
     # A gradient that is all rounding moves the two sides by different amounts.
-    is_erratic = history.gradient_error > _ALL_ROUNDING or (
+    is_all_rounding = history.gradient_error > _ALL_ROUNDING
+    is_erratic = is_all_rounding or (
         now.dims < 2 and bool(history.gradient_error) and not history.is_gradient_known
     )
     move = max(moves, key=lambda move: move.distance) if is_erratic else moves[1]
     longest = move.distance / math.sqrt(move.size) if move.is_estimate else move.largest
-    share, size = _share_of_update(history, now.dims), difference.norm or difference.distance
+    # A weight that starts at zero is as large as its updates.
+    size = max(difference.norm, earlier.distance, move.distance) or difference.distance or 1.0
+    share, may_flip = _share_of_update(history, now.dims), history.is_adaptive and bool(history.gradient_error)
+    budget = _before_update(now, facts, earlier.distance, size)
     budget.allow(Allowance.UPDATE, (share + JUMP * facts.storage) * move.distance / size)
-    may_flip = history.is_adaptive and bool(history.gradient_error)
     budget.allow(Allowance.SIGN_FLIPS, may_flip * _FLIPS * longest / size)
     ruling = holding.by_norm(difference, budget, size)
     for_one = 2 * earlier.largest + (_ONE_FLIP if may_flip else min(PEAK * share, _ONE_FLIP)) * longest
     if not ruling.failed and difference.largest > for_one + PEAK * JUMP * facts.storage * difference.peak:
         ruling.failed = Test.ELEMENT
-    if history.audit or history.gradient_error > _ALL_ROUNDING and history.is_gradient_known:
+    is_rough = any(move.basis not in (Basis.VALUES, Basis.SKETCH) for move in moves)
+    if history.audit or is_rough or (is_all_rounding and history.is_gradient_known):
         return ruling
     if is_erratic:
         return _by_length(ruling, now, moves, facts, _ALL_BUT_STILL)
@@ -105,26 +120,28 @@ def _by_update(now: Measurement, facts: Facts, history: History, budget: Budget)
     return holding.by_slope(ruling, now, slope)
 
 
+def _without_update(now: Measurement, facts: Facts, earlier: float) -> Ruling:
+    size = max(now.difference.norm, earlier)
+    ruling = holding.by_norm(now.difference, _before_update(now, facts, earlier, size), size)
+    return holding.by_element(ruling, now.difference)
+
+
 def rule_on_weight(now: Measurement, facts: Facts, history: History) -> Ruling:
     """A weight may differ by what it differed before, and by what rounding did to its update."""
-    difference, earlier, audit = now.difference, history.before.difference, history.audit
-    budget = one_rounding(facts, holding.margin_of(now))
-    budget.allow(Allowance.EARLIER_STEPS, _EARLIER_GROWTH * earlier.distance / (difference.norm or math.inf))
-    ruling = holding.by_element(holding.by_norm(difference, budget), difference)
+    difference, earlier, audit = now.difference, history.before.difference.distance, history.audit
+    ruling = _without_update(now, facts, earlier)
+    is_negligible = audit is not None or difference.distance <= earlier + _NEGLIGIBLE * difference.norm
     if audit and audit.stray is not None:
         ruling.failed, ruling.found, ruling.stray = Test.UPDATE, audit.share, audit.stray
-    elif ruling.failed or (
-        audit is None and difference.distance > earlier.distance + _NEGLIGIBLE * difference.norm
-    ):
-        ruling = _by_update(now, facts, history, budget)
-        ruling.by_update = True
+    elif (ruling.failed or not is_negligible) and (moves := _moves(now, history.before)):
+        ruling = _by_update(now, facts, history, moves)
+    ruling.by_update = True
     return ruling
 
 
 def rule_on_first_sight(now: Measurement, facts: Facts, unseen: float) -> Ruling:
-    """`unseen` is the relative error that it may have gathered before."""
-    budget = one_rounding(facts, holding.margin_of(now)).allow(Allowance.EARLIER_STEPS, JUMP * unseen)
-    return holding.by_element(holding.by_norm(now.difference, budget), now.difference)
+    """`unseen` is the distance that it may have gathered before."""
+    return _without_update(now, facts, _FROM_UNSEEN * unseen)
 
 
 def rule_on_moment(now: Measurement, facts: Facts, gradient_error: float, before: Measurement | None) -> Ruling:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from easy_debug import config
+from easy_debug.base.interruptions import pass_on_interruption
 from easy_debug.base.selection import Selection, pack_numbers, selects
 from easy_debug.capture.recording import gaps, lifetime
 from easy_debug.capture.recording.failures import failed
@@ -51,9 +52,16 @@ def _teller(record: Record, value: Any, use: Use | None, writer: str) -> Callabl
     """Return what gives each leaf its facts. What the user says goes before what a tensor tells."""
     facts = {}
     if "torch" in sys.modules:
-        from easy_debug.capture.probes.dumped_facts import facts_of
+        from easy_debug.capture.probes.dumped_facts import told_by
+        from easy_debug.capture.runtime import autograd
 
-        facts = facts_of(record, value, use, writer)
+        record.backward = type(autograd.current_node()).__name__ if autograd.is_recomputing() else None
+        try:
+            facts = told_by(record, value, writer)
+        except (
+            Exception
+        ) as error:  # The value is worth more than its facts, and without them it is judged strictly.
+            pass_on_interruption(error)
 
     def tell(leaf: Leaf) -> None:
         if leaf.path in facts:

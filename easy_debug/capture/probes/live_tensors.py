@@ -1,12 +1,14 @@
-"""What the job's own tensors say of a dumped one: that it holds a parameter's values or its gradient's."""
+"""What the job's own models say of a dumped tensor: that it holds a parameter's values, or its gradient's."""
 
 from __future__ import annotations
 
 import gc
 import itertools
 import sys
+import time
 import weakref
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +22,8 @@ from easy_debug.tensors import dtypes
 from easy_debug.tensors.torch_tensors import has_arithmetic, is_ordinary
 
 _MOST_LOSSES, _MOST_NODES = 4, 500
+# Searches may take so many seconds of a run, and this share of its time after that.
+_FREE_SECONDS, _SHARE_OF_TIME = 2.0, 0.01
 Range = tuple[float, float]
 
 
@@ -37,12 +41,18 @@ def _subclasses(kind: type) -> Iterator[type]:
         yield from _subclasses(subclass)
 
 
-def _all_tensors() -> list[Any]:
+def _modules_and_tensors() -> list[Any]:
     """This goes through all of Python's objects, which takes tens of milliseconds."""
     # All within one call of C. While a list of every object exists, another thread could not finish a tuple.
     objects, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
-    kinds = set(map(id, _subclasses(torch.Tensor)))
+    kinds = set(map(id, (torch.Tensor, *_subclasses(torch.nn.Module))))
     return list(itertools.compress(objects, map(kinds.__contains__, map(id, map(type, again)))))
+
+
+def _is_loss(found: Any) -> bool:
+    # Asking a view for its node raises if its base has been changed since.
+    is_scalar = type(found) is torch.Tensor and not found.dim()
+    return is_scalar and not found._is_view() and found.grad_fn is not None
 
 
 def readable(tensor: Any) -> torch.Tensor | None:
@@ -58,61 +68,78 @@ def readable(tensor: Any) -> torch.Tensor | None:
 def range_of(tensor: torch.Tensor) -> Range:
     """Copies of a tensor share it, on any device and in any wider dtype."""
     accelerator.refuse_during_capture(tensor)
-    low, high = torch.aminmax(tensor.detach())
-    return low.item(), high.item()
+    low, high = torch.stack(torch.aminmax(tensor.detach())).tolist()
+    return low, high
 
 
-class LiveTensors:
-    """One for the process. It keeps none of them alive."""
+class LiveModels:
+    """One for the process. It holds modules weakly, and tensors not at all: torch cannot swap one that has a weakref."""
 
     def __init__(self) -> None:
-        self._parameters: list[weakref.ref[torch.Tensor]] = []
+        self._modules: list[weakref.ref[torch.nn.Module]] = []
         self._instances: int | None = None
-        self._ranges: dict[tuple[int, int], tuple[weakref.ref[torch.Tensor], Range]] = {}
+        self._ranges: dict[Hashable, tuple[weakref.ref[Any], Range]] = {}
+        self.training = Training()
+        self.begin_run()
 
-    @property
-    def is_stale(self) -> bool:
-        """Each instance holds a reference to its class, so their count changes when a model is made."""
-        has_lost = any(parameter() is None for parameter in self._parameters)
-        return has_lost or sys.getrefcount(torch.nn.Parameter) != self._instances
-
-    @unobserved
-    def search(self) -> Training:
-        tensors = _all_tensors()
-        self._parameters = [weakref.ref(each) for each in tensors if isinstance(each, torch.nn.Parameter)]
-        self._instances = sys.getrefcount(torch.nn.Parameter)
-        losses = [each for each in tensors if type(each) is torch.Tensor and each.grad_fn and not each.dim()]
-        losses = sorted(losses, key=lambda loss: loss.grad_fn._sequence_nr())[-_MOST_LOSSES:]
-        graphs = [graph.walk(loss, (), _MOST_NODES) for loss in losses]
-        arithmetic = max((behind.coarsest_dtype for behind in graphs), key=dtypes.noise, default=None)
-        return Training(arithmetic, any(behind.has_kink for behind in graphs))
+    def begin_run(self) -> None:
+        self._started, self._spent, self.training = time.monotonic(), 0.0, Training()
 
     def begin_step(self) -> None:
         self._ranges.clear()
 
-    def _alive(self) -> Iterator[torch.Tensor]:
-        return (each for ref in self._parameters if (each := ref()) is not None and each.is_leaf)
+    @property
+    def is_stale(self) -> bool:
+        """Each instance holds a reference to its class, so their count changes when a model is made."""
+        has_lost = any(module() is None for module in self._modules)
+        return has_lost or sys.getrefcount(torch.nn.Parameter) != self._instances
 
     @unobserved
-    def dtypes(self) -> set[str]:
-        return {str(parameter.dtype).removeprefix("torch.") for parameter in self._alive()}
+    def search(self) -> None:
+        began = time.monotonic()
+        if self._spent > _FREE_SECONDS + _SHARE_OF_TIME * (began - self._started):
+            return
+        found = _modules_and_tensors()
+        modules = (each for each in found if type(each) is not torch.Tensor)
+        self._modules = [weakref.ref(module) for module in modules if vars(module).get("_parameters")]
+        self._instances = sys.getrefcount(torch.nn.Parameter)
+        losses = sorted(filter(_is_loss, found), key=lambda loss: loss.grad_fn._sequence_nr())[-_MOST_LOSSES:]
+        if graphs := [graph.walk(loss, (), _MOST_NODES) for loss in losses]:
+            arithmetic = max((behind.coarsest_dtype for behind in graphs), key=dtypes.noise)
+            self.training = Training(arithmetic, any(behind.has_kink for behind in graphs))
+        self._spent += time.monotonic() - began
+
+    def _held(self) -> Iterator[tuple[Use, torch.Tensor]]:
+        tables = (vars(module)["_parameters"] for ref in self._modules if (module := ref()) is not None)
+        for parameter in (each for table in tables for each in list(table.values())):
+            if isinstance(parameter, torch.Tensor) and parameter.is_leaf:
+                for use, tensor in ((Use.WEIGHT, parameter), (Use.GRADIENT, parameter.grad)):
+                    if tensor is not None and (plain := readable(tensor)) is not None:
+                        yield use, plain
 
     @unobserved
-    def use_of(self, shape: tuple[int, ...], values: Range) -> Use | None:
-        """Return what holds the same range of values in the same shape."""
-        for parameter in self._alive():
-            if local_part(parameter)[0].shape != shape:
-                continue
-            for use, held in ((Use.WEIGHT, parameter), (Use.GRADIENT, parameter.grad)):
-                if held is not None and (plain := readable(held)) is not None and self._range(plain) == values:
-                    return use
-        return None
+    def computes_in(self, dtype: str) -> bool:
+        """Whether the ops behind the job's loss have this dtype, or most of its weights."""
+        sizes: Counter[str] = Counter()
+        for _, tensor in self._held():
+            sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
+        return self.training.arithmetic == dtype or 2 * sizes[dtype] > sizes.total()
 
-    def _range(self, tensor: torch.Tensor) -> Range:
-        key = id(tensor), 0 if tensor.is_inference() else tensor._version
-        if key not in self._ranges or self._ranges[key][0]() is not tensor:
-            self._ranges[key] = weakref.ref(tensor), range_of(tensor)
+    @unobserved
+    def by_shape(self) -> dict[tuple[int, ...], list[tuple[Use, torch.Tensor]]]:
+        """Return all weights and gradients. Drop them before the job goes on."""
+        held: dict[tuple[int, ...], list[tuple[Use, torch.Tensor]]] = {}
+        for use, tensor in self._held():
+            held.setdefault(tuple(tensor.shape), []).append((use, tensor))
+        return held
+
+    @unobserved
+    def range_of(self, tensor: torch.Tensor) -> Range:
+        storage = tensor.untyped_storage()
+        key = tensor.data_ptr(), tensor.shape, 0 if tensor.is_inference() else tensor._version
+        if key not in self._ranges or self._ranges[key][0]() is not storage:
+            self._ranges[key] = weakref.ref(storage), range_of(tensor)
         return self._ranges[key][1]
 
 
-live = LiveTensors()
+live = LiveModels()

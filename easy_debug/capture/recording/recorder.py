@@ -25,7 +25,7 @@ from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role, place
 from easy_debug.store.runs.budget import NoRoomError
 from easy_debug.store.runs.writer import Writer
-from easy_debug.tensors import samples, torch_tensors
+from easy_debug.tensors import masks, samples, torch_tensors
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.leaves import scalar_leaf
 from easy_debug.tensors.trees import flatten, normalise
@@ -236,7 +236,12 @@ class Recorder:
                 _add_samples(record, leaf, dense)
                 draft.tensors.append((leaf, dense))
             for leaf in (pending.leaf for pending in draft.pending):
-                if leaf.stats.nonfinite or leaf.stats.rough or leaf.mask or record.role.traits.freeform:
+                if (
+                    leaf.stats.nonfinite
+                    or leaf.stats.rough
+                    or masks.may_have_one(leaf)
+                    or record.role.traits.freeform
+                ):
                     self._finite.discard((record.role, record.name, leaf.path))
                 else:
                     self._finite.add((record.role, record.name, leaf.path))

@@ -45,19 +45,19 @@ class Pending:
 
 def _start_mask(pending: Pending, values: torch.Tensor, wide: torch.dtype) -> None:
     """Only the results tell whether there is a mask, and asking for them now would wait for the device."""
-    layout, marks = pending.leaf.layout, torch.zeros_like(values)
+    layout, scratch = pending.leaf.layout, torch.zeros_like(values)
     for kind, mark in (
         (torch.isnan, masks.NAN),
         (torch.isposinf, masks.INFINITY),
         (torch.isneginf, masks.MINUS_INFINITY),
     ):
-        marks.masked_fill_(kind(values), mark)
-    pending.nonfinite_places = kernels.sketch(marks, layout)
-    rest = values.nan_to_num(0, 0, 0)
-    is_low = rest <= masks.MASKED
-    pending.low_places = kernels.sketch(marks.zero_().masked_fill_(is_low, masks.FINITE_MASK), layout)
-    pending.rest = kernels.sketch(rest.masked_fill_(is_low, 0), layout)
-    pending.rest_norm, pending.rest_peak = torch.linalg.vector_norm(rest, dtype=wide), rest.abs_().amax()
+        scratch.masked_fill_(kind(values), mark)
+    pending.nonfinite_places = kernels.sketch(scratch, layout)
+    is_low = torch.nan_to_num(values, 0, 0, 0, out=scratch) <= masks.MASKED
+    pending.rest = kernels.sketch(scratch.masked_fill_(is_low, 0), layout)
+    pending.rest_norm = torch.linalg.vector_norm(scratch, dtype=wide)
+    pending.rest_peak = scratch.abs_().amax()
+    pending.low_places = kernels.sketch(scratch.zero_().masked_fill_(is_low, masks.FINITE_MASK), layout)
 
 
 @unobserved

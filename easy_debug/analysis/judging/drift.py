@@ -1,0 +1,39 @@
+"""The ceiling on growth. Once errors are so large that a fault could hide behind them, no later value is judged."""
+
+from __future__ import annotations
+
+from easy_debug.analysis.findings.evidence import Test
+from easy_debug.analysis.judging.facts import COMPUTED, FORWARD, Facts, Nature
+from easy_debug.analysis.judging.ruling import Ruling
+from easy_debug.analysis.judging.step_context import StepContext
+from easy_debug.analysis.matching.pair import Pair
+
+# Past these errors of a forward pass a fault would pass as their consequence: outright, and in units of the
+# coarsest noise, where compared weights account for the growth and where nothing does.
+_DRIFT, _DRIFT_WITH_WEIGHTS, _DRIFT_WITHOUT, _LEAST_DRIFT = 0.1, 1000, 30, 1e-6
+# An error like that of a forgotten factor of 2 is never called close, whatever came in.
+_HALVED = 0.45
+
+
+def _ceiling(facts: Facts, ruling: Ruling, step: StepContext) -> float:
+    if facts.nature not in FORWARD or ruling.by_user:
+        return _HALVED
+    growth = _DRIFT_WITH_WEIGHTS if step.has_weights else _DRIFT_WITHOUT
+    return max(min(_DRIFT, growth * max(facts.arithmetic, step.coarsest)), _LEAST_DRIFT)
+
+
+class Drift:
+    def __init__(self) -> None:
+        self.has_begun = False
+        self.since: int | None = None
+
+    def watch(self, pair: Pair, facts: Facts, ruling: Ruling, step: StepContext) -> None:
+        is_too_far = (
+            facts.nature in COMPUTED and not ruling.failed and ruling.error > _ceiling(facts, ruling, step)
+        )
+        if (ruling.drifted or is_too_far) and not self.has_begun:
+            self.has_begun, self.since = True, pair.step
+        # A side's update is recomputed from its own gradient, however far that is from the other's.
+        stands = facts.nature in (Nature.SETTING, Nature.STORED) or ruling.failed is Test.UPDATE
+        if self.has_begun and not stands:
+            ruling.failed, ruling.drifted = None, True
