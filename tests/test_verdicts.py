@@ -348,3 +348,37 @@ def test_a_saved_dump_of_a_computed_value_is_no_checkpoint():
     torch.save(x.bfloat16() @ w.bfloat16(), "half.pt")
     np.save("full.npy", (x @ w).numpy())
     assert cli("compare", "half.pt", "full.npy").status == 0
+
+
+# What looking for a dump's facts must not do
+
+
+def test_a_dump_leaves_the_jobs_parameters_free_to_be_swapped():
+    model, other = nn.Linear(3, 3), nn.Linear(3, 3)
+    run = record("run", lambda rank: easy_dump(model.weight.detach().clone(), "x"))
+    torch.utils.swap_tensors(model.weight, other.weight)
+    assert ed.open_run(run).records()[0].leaves[0]["role"] == "weight"
+
+
+def test_odd_tensors_elsewhere_in_the_job_lose_no_dump():
+    model, lazy = nn.Linear(4, 4), nn.LazyLinear(4)
+    stale = model.weight.chunk(2)
+    with torch.no_grad():
+        model.weight.mul_(2)
+    run = record("run", lambda rank: easy_dump([model.weight.data.clone(), 1e308], "x"), strict=1)
+    assert ed.open_run(run).records()[0].leaves[0]["role"] == "weight" and stale and lazy
+
+
+def test_a_float64_norm_that_overflows_hides_nothing():
+    huge = np.full(8, 1e308)
+    assert not compare_values(huge / 2, huge)[0] and compare_values(huge * (1 - 1e-15), huge)[0]
+
+
+def test_stacked_experts_are_no_outputs_of_one_batch():
+    def trees(order):
+        shapes = {"router": (8, 64), "up": (8, 96, 64), "gate": (8, 96, 64), "down": (8, 64, 96)}
+        baseline = {name: numbers(*shapes[name]) for name in order}
+        errors = {"router": 0, "up": 2e-5, "gate": 6e-5, "down": 15e-5}
+        return {name: x + errors[name] * numbers(*x.shape, seed=1) for name, x in baseline.items()}, baseline
+
+    assert not compare_values(*trees(["router", "up", "gate", "down"]))[0]

@@ -273,3 +273,24 @@ def test_each_allowance_is_needed(allowance, monkeypatch):
     compare(*steps, **flags).assert_ok()
     monkeypatch.setattr(allowance, "ceiling", 0.0)
     assert not compare(*steps, **flags).ok
+
+
+@pytest.mark.parametrize("factor", [-1, 0, 2])
+def test_a_gradient_that_is_tiny_beside_the_others_is_still_held_to_its_own_scale(factor):
+    def rows(source):
+        return [Row("grad", "a", X), Row("grad", "b", X), Row("grad", "tiny", source, X * np.float32(1e-6))]
+
+    assert not wrong(rows(off_by(1e-2, X * np.float32(1e-6))))
+    assert wrong(rows(X * np.float32(1e-6 * factor))) == ["tiny"]
+
+
+def test_a_long_sum_is_allowed_to_a_norm_and_not_to_a_product():
+    norm = [Row("input", "a", ROWS, ROWS), *NEEDS[Allowance.LONG_SUM][0][0]]
+    assert not wrong(norm) and wrong([*norm, Row("grad", "a.weight", X)]) == ["a.bias"]
+
+
+def test_a_third_run_does_not_hide_one_wrong_element():
+    large = values(1024, 1024)
+    third = [[Row("output", "a", off_by(1e-3, large, seed=1), large)]]
+    assert compare([Row("output", "a", off_by(1e-3, large), large)], third=third).ok
+    assert not compare([Row("output", "a", changed(off_by(1e-3, large), (3, 3), 1), large)], third=third).ok

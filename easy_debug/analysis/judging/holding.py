@@ -18,7 +18,7 @@ PEAK = 8.0
 # A sketch has 256 samples of a matrix's error, but 16 of a vector's. The other estimates are rougher still.
 _SKETCH_OF_MATRIX, _SKETCH_OF_VECTOR, _ROUGH_ESTIMATE = 1.1, 1.5, 3.0
 # Rows of a tensor resemble each other, so however many there are, this share of an error may lie along it.
-_ALONG_BY_CHANCE, _DEVIATIONS = 0.4, 4.0
+_ALONG_BY_CHANCE, _DEVIATIONS = 0.55, 4.0
 # The share of a limit that was seen to lie along a few huge elements, and that of a slope which the others must have.
 _ALONG_IF_FEW, _SHARED = 0.6, 0.7
 # A slope says nothing of fewer elements, or of two sides that have little in common.
@@ -63,6 +63,8 @@ def _may_show_slope(ruling: Ruling, measured: Measurement) -> bool:
     difference = measured.difference
     # The rounding of a few sums that cancel wholly may be alike on both sides, or be zero on one.
     may_be_rounding = measured.dims < 2 and ruling.cancellation > 1 and ruling.cancellation * ruling.limit > 1
+    if may_be_rounding and difference.is_estimate:
+        return False
     most = _MOST_SCATTER_OF_ROUNDING if may_be_rounding else _MOST_SCATTER
     is_zero = abs(1 + difference.slope) + difference.scatter < _ZERO and not may_be_rounding
     return difference.size >= _ENOUGH_FOR_SLOPE and (
