@@ -64,7 +64,8 @@ def test_a_record_a_step_or_a_rank_on_one_side_only_is_missing():
         [0, 1],
     )
     assert where(ed.compare_runs(record("b", job(steps=[0]), 2), baseline)) == ("missing", "zeta", "", 1, [0, 1])
-    assert where(ed.compare_runs(record("c", job(), 2, ranks=[0]), baseline)) == ("missing", "zeta", "", 0, [1])
+    lacking = ed.compare_runs(record("c", job(), 2, ranks=[0]), baseline)
+    assert lacking.exit_status == 2 and "the source lacks rank 1 of 2" in lacking.warnings[0]
     both = ed.compare_runs("logs/c", record("d", job(), 2, ranks=[0]))
     assert both.ok and "lacks rank 1" in both.warnings[0]
 

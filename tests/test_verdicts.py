@@ -382,3 +382,21 @@ def test_stacked_experts_are_no_outputs_of_one_batch():
         return {name: x + errors[name] * numbers(*x.shape, seed=1) for name, x in baseline.items()}, baseline
 
     assert not compare_values(*trees(["router", "up", "gate", "down"]))[0]
+
+
+def test_a_comparison_that_starts_late_in_half_precision_blames_no_drift_and_still_finds_a_fault():
+    baseline = trained("baseline", "autocast")
+    late = ed.compare_runs(trained("twin", "autocast", parts=2), baseline, steps="1-")
+    assert late.verdict == "inconclusive" and "differs when it is first compared" in late.warnings[0]
+    faulty = trained("faulty", "autocast", parts=2, fault=("head.weight", skip))
+    assert place(ed.compare_runs(faulty, baseline, steps="1-")) == ("param", "head.weight", 2)
+
+
+def test_leaving_out_the_activations_leaves_their_kinks_in():
+    report = ed.compare_runs(trained("twin", "autocast", parts=2), trained("baseline"), include="weight|bias")
+    assert report.ok, report
+
+
+def test_the_source_cannot_be_its_own_noise():
+    ran = cli("compare", source := dumped("a", W * 2, "tensor"), dumped("b", W, "tensor"), "--noise", source)
+    assert ran.status == 2 and "is the source itself" in ran.err

@@ -23,6 +23,7 @@ from easy_debug.analysis.measuring.measure_pair import run_task, settled_by_inde
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding.recipes import How, Recipe
 from easy_debug.analysis.timeline import completeness, endings
+from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.progress import progress
 from easy_debug.base.selection import name_numbers, name_ranks, pack_numbers, selects
 from easy_debug.base.text import count
@@ -314,6 +315,10 @@ class _RunComparison:
 
 
 def compare_runs(source: Run, baseline: Run, noise: Run | None, options: Options) -> Outcome:
+    if noise is not None and noise.path == source.path:
+        raise EasyDebugError(
+            f"--noise {noise.path} is the source itself, which would excuse anything. Give a third run."
+        )
     indexed = source, baseline
     if (source.location is None) != (baseline.location is None):
         # Names in an index are not file names, so the run that has one is read by its files too.

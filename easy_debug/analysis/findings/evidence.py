@@ -193,9 +193,7 @@ class FirstDifference(Evidence):
 @dataclass
 class OneSideLacks(Evidence):
     lacking: Which
-    # At most one reason that the run itself suggests: its path if it has nothing of these ranks, its filters,
-    # or the later step at which it starts.
-    run_without_ranks: str | None = None
+    # At most one reason that the run itself suggests: its filters, or the later step at which it starts.
     filters: RecordingFilters | None = None
     first_step: int | None = None
 

@@ -86,7 +86,7 @@ def _allow_for_kinks(ruling: Ruling, measured: Measurement, facts: Facts, contex
     """Rounding may tip a ReLU or a maximum the other way."""
     got, guessed, difference = context.got, context.guessed, measured.difference
     forward = max(got.inputs, got.weights, guessed.inputs, guessed.weights, facts.arithmetic, got.noise)
-    if facts.nature is Nature.PARAMETER_GRADIENT or difference.is_estimate:
+    if facts.nature is Nature.PARAMETER_GRADIENT or difference.is_estimate or got.has_unseen_kink:
         # The tipped elements cannot be seen. However few there are likely to be, one of them may be large.
         ruling.budget.allow(Allowance.KINKS, math.sqrt(_TIPPED_ERROR * forward))
     elif (
@@ -116,10 +116,11 @@ def rule(measured: Measurement, facts: Facts, context: Context) -> Ruling:
     ruling = holding.by_norm(difference, _budget(facts, context, holding.margin_of(measured)), context.scale)
     if facts.nature not in GRADIENTS:
         holding.by_element(ruling, difference, max(context.got.peak, context.guessed.peak))
-    elif ruling.failed and (context.got.largest or context.guessed.largest):
-        if facts.is_kinked:
+    elif ruling.failed and (context.got.largest or context.guessed.largest or context.got.has_unseen):
+        if facts.is_kinked or context.got.has_unseen_kink:
             _allow_for_kinks(ruling, measured, facts, context)
         if facts.nature is Nature.PARAMETER_GRADIENT and measured.dims == 1:
             _allow_for_outlying_channels(ruling, measured)
         ruling = holding.by_norm(difference, ruling.budget, context.scale)
-    return holding.by_slope(ruling, measured, _slope_budget(facts, context), context.got.largest)
+    incoming = max(context.got.largest, context.guessed.largest)
+    return holding.by_slope(ruling, measured, _slope_budget(facts, context), incoming, facts.nature in GRADIENTS)

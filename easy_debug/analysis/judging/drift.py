@@ -16,8 +16,10 @@ _HALVED = 0.45
 
 
 def _ceiling(facts: Facts, ruling: Ruling, step: StepContext) -> float:
-    if facts.nature not in FORWARD or ruling.by_user:
+    if facts.nature not in FORWARD:
         return _HALVED
+    if ruling.by_user:
+        return _DRIFT
     growth = _DRIFT_WITH_WEIGHTS if step.has_weights else _DRIFT_WITHOUT
     return max(min(_DRIFT, growth * max(facts.arithmetic, step.coarsest)), _LEAST_DRIFT)
 
@@ -28,9 +30,9 @@ class Drift:
         self.since: int | None = None
 
     def watch(self, pair: Pair, facts: Facts, ruling: Ruling, step: StepContext) -> None:
-        is_too_far = (
-            facts.nature in COMPUTED and not ruling.failed and ruling.error > _ceiling(facts, ruling, step)
-        )
+        # A rough estimate may be far too large.
+        error = ruling.error / ruling.budget.margin
+        is_too_far = facts.nature in COMPUTED and not ruling.failed and error > _ceiling(facts, ruling, step)
         if (ruling.drifted or is_too_far) and not self.has_begun:
             self.has_begun, self.since = True, pair.step
         # A side's update is recomputed from its own gradient, however far that is from the other's.

@@ -19,8 +19,8 @@ PEAK = 8.0
 _SKETCH_OF_MATRIX, _SKETCH_OF_VECTOR, _ROUGH_ESTIMATE = 1.1, 1.5, 3.0
 # Rows of a tensor resemble each other, so however many there are, this share of an error may lie along it.
 _ALONG_BY_CHANCE, _DEVIATIONS = 0.55, 4.0
-# The share of a limit that was seen to lie along a few huge elements, and that of a slope which the others must have.
-_ALONG_IF_FEW, _SHARED = 0.6, 0.7
+# How many incoming errors were seen to lie along a few huge elements, and the share of a slope which the others must have.
+_ALONG_IF_FEW, _SHARED = 2.0, 0.7
 # A slope says nothing of fewer elements, or of two sides that have little in common.
 _ENOUGH_FOR_SLOPE, _MOST_SCATTER, _MOST_SCATTER_OF_ROUNDING, _ZERO = 32, 0.3, 0.05, 1e-2
 # Of the error that comes in, at most so many times the scatter may have gone into the slope.
@@ -72,14 +72,16 @@ def _may_show_slope(ruling: Ruling, measured: Measurement) -> bool:
     )
 
 
-def by_slope(ruling: Ruling, measured: Measurement, budget: Budget, incoming: float = 0.0) -> Ruling:
+def by_slope(
+    ruling: Ruling, measured: Measurement, budget: Budget, incoming: float = 0.0, is_gradient: bool = False
+) -> Ruling:
     """Rounding does not lie along the value, so a wrong scale shows far below it."""
     difference = measured.difference
     slope = abs(difference.slope)
     if ruling.failed or slope <= budget.limit or not _may_show_slope(ruling, measured):
         return ruling
-    # A tensor of low rank has only about as many independent numbers as its longest dim.
-    independent = max(*measured.fit[1].shape, math.sqrt(difference.size))
+    # A tensor of low rank has only about as many independent numbers as its longest dim. A gradient may have rank one.
+    independent = max(*measured.fit[1].shape, 1 if is_gradient else math.sqrt(difference.size))
     chance = max(_ALONG_BY_CHANCE, _DEVIATIONS / math.sqrt(min(independent, difference.slope_samples or math.inf)))
     scatter = max(difference.scatter * margin_of(measured), min(incoming, _MOST_HIDDEN * difference.scatter))
     budget.allow(Allowance.SCATTER, scatter * (chance + scatter))
@@ -89,8 +91,8 @@ def by_slope(ruling: Ruling, measured: Measurement, budget: Budget, incoming: fl
     if elements := some_elements(measured):
         is_shared = shared_slope(*elements) / difference.slope >= _SHARED
     else:
-        share = _ALONG_IF_FEW if measured.dims > 1 else ruling.budget.margin
-        is_shared = slope > budget.allow(Allowance.FEW_LARGE, share * ruling.limit / ruling.budget.margin).limit
+        along = incoming * (_ALONG_IF_FEW if measured.dims > 1 else 2 * _ALONG_IF_FEW)
+        is_shared = slope > budget.allow(Allowance.FEW_LARGE, along).limit
     if is_shared:
         ruling.failed, ruling.found, ruling.allowed = Test.SLOPE, difference.slope, budget
     return ruling

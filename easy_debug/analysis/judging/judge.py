@@ -92,7 +92,11 @@ class Judge:
 
     def _role_that_would_pass(self, pair: Pair, measured: Measurement, facts: Facts) -> Use | None:
         """Of a dump that told nothing of itself."""
-        if pair.role is not Role.DUMP or any(side.leaf.use or side.leaf.id for side in measured.fit):
+        if (
+            pair.role is not Role.DUMP
+            or not measured.dims
+            or any(side.leaf.use or side.leaf.id for side in measured.fit)
+        ):
             return None
         as_each = ((use, facts._replace(nature=OF_USE[use])) for use in (Use.GRADIENT, Use.WEIGHT))
         return next((use for use, other in as_each if not self._by_nature(pair, measured, other).failed), None)
@@ -114,9 +118,17 @@ class Judge:
             audit = memory.audit(pair, measured)
             history = trained.History(before, gradient_error, known is not None, memory.is_adaptive, audit)
             return trained.rule_on_weight(measured, facts, history)
+        return self._at_first_sight(pair, measured, facts)
+
+    def _at_first_sight(self, pair: Pair, measured: Measurement, facts: Facts) -> Ruling:
+        """Take a weight that has no earlier measurement that passed."""
+        if not (pair.step or pair.role is Role.DUMP) or self._memory.has_seen(pair, measured):
+            return trained.rule_on_first_sight(measured, facts, 0.0)
         # Updates may have gone before it unseen, and a copy of a model holds the errors of the weights that it copied.
-        is_late = (pair.step or pair.role is Role.DUMP) and not memory.has_seen(pair, measured)
-        may_be_copy = pair.is_incidental or pair.role is Role.DUMP
-        copied = memory.weight_distances.get(pair.shape, 0.0) if may_be_copy else 0.0
-        unseen = max(facts.storage * measured.difference.norm, copied) if is_late else 0.0
-        return trained.rule_on_first_sight(measured, facts, unseen)
+        copied = self._memory.weight_distances.get(pair.shape, 0.0) if self._memory.has_steps else 0.0
+        ruling = trained.rule_on_first_sight(
+            measured, facts, max(facts.storage * measured.difference.norm, copied)
+        )
+        if ruling.failed and self.step.trains_coarsely(facts):
+            return trained.rule_after_unseen_updates(measured, facts, ruling)
+        return ruling

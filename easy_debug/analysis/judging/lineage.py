@@ -31,8 +31,9 @@ class Carried:
     noise: float = 0.0
     coarsest: float = 0.0
     is_from_gradient: bool = False
-    # Whether some of its producers were recorded and not compared.
+    # Whether some of its producers were recorded and not compared, and whether a gradient among those may have tipped.
     has_unseen: bool = False
+    has_unseen_kink: bool = False
 
     def add(self, other: Carried) -> None:
         if other.inputs > self.inputs:
@@ -51,6 +52,7 @@ class Carried:
             self.coarsest = other.coarsest
         self.is_from_gradient |= other.is_from_gradient
         self.has_unseen |= other.has_unseen
+        self.has_unseen_kink |= other.has_unseen_kink
 
     @property
     def largest(self) -> float:
@@ -110,6 +112,7 @@ class Lineage:
             carried.is_from_gradient |= site.role is Role.LOSS
             # A loss and the terms of a gradient are judged by the gradients that they lead to.
             carried.has_unseen |= site.role not in FITTED_BY_TRIAL
+            carried.has_unseen_kink |= leaf.kinked and nature in GRADIENTS
             self._passed_through[id(leaf)] = carried
             waiting.pop()
         return self._passed_through[id(start.leaf)]

@@ -34,6 +34,8 @@ class Memory:
         # The errors that passed in earlier steps, and the largest distance of a weight of each shape.
         self.earlier = Carried()
         self.weight_distances: dict[tuple[int, ...], float] = {}
+        # Whether a step has been judged before this one.
+        self.has_steps = self._has_begun = False
         self._optimizers: set[str] = set()
         self._pasts: dict[Hashable, _Past] = {}
         # The largest relative error of each watched parameter's gradients, which its moments remember.
@@ -47,6 +49,7 @@ class Memory:
         return self._optimizers != {"SGD"}
 
     def start_step(self, first: Pair) -> None:
+        self.has_steps, self._has_begun = self._has_begun, True
         self._audits = dict(list(self._audits.items())[-1:])
         if first.sides:
             self._audits[first.step] = UpdateAudit(first.sides)

@@ -44,6 +44,8 @@ class Ruling:
     by_update: bool = False
     # Whether the limit is the user's, or that of their third run.
     by_user: bool = False
+    # Whether it neither failed nor passed, as nothing shows how it came to differ.
+    is_doubted: bool = False
     would_pass_as: Use | None = None
 
     @property

@@ -65,6 +65,10 @@ class StepContext:
             self._incoming = pair, self._lineage.incoming(pair)
         return self._incoming[1]
 
+    def trains_coarsely(self, facts: Facts) -> bool:
+        """Whether a weight's gradients are computed in less than float32."""
+        return max(facts.arithmetic, self._autocast, self.coarsest) > dtypes.noise("float32")
+
     def assumed_gradient_error(self, facts: Facts, may_round: bool) -> float:
         """For a gradient that was not compared, the worst that the other values allow."""
         seen = Carried(coarsest=max(facts.arithmetic, self._autocast, dtypes.noise("float32")))
@@ -155,6 +159,8 @@ class StepContext:
             error = effect * difference.error
         if difference.basis in (Basis.SUMS, Basis.NORM, Basis.STATS):  # These fall short of the true error.
             is_trained = facts.nature is Nature.WEIGHT and self._memory.gradient_error(pair) is not None
+            got = self.incoming(pair) or _NOTHING
+            error = max(error, got.gradients if facts.nature in GRADIENTS else got.inputs)
             error = max(error, facts.arithmetic, _UNSEEN_UPDATE * (is_trained and pair.dims < 2))
         if not math.isfinite(error) or (facts.nature is Nature.WEIGHT and not difference.norm):
             return 0.0, 0.0, 0.0

@@ -23,6 +23,7 @@ from easy_debug.tensors.trees import is_unseen
 
 _MOST_PLACES = 100_000
 _ONLY_NORM = "only its norm could be compared; record it again"
+_DIFFERS_AT_FIRST = "it differs when it is first compared, perhaps by the rounding of earlier updates; compare from before the first"
 _ESTIMATES = "errors from fingerprints are estimates"
 
 
@@ -145,6 +146,8 @@ class Tally:
             self.remark("NaN in the same places on both sides", pair.place)
         if (source.leaf.value or "").startswith(META_PREFIX):
             self.remark("a meta tensor, which has a shape but no values to compare", pair.place)
+        if ruling.is_doubted:
+            self.remark(_DIFFERS_AT_FIRST, pair.place, unjudged=True)
         if is_unseen(source.leaf.value):
             self.remark("only a repr was seen", pair.place, unjudged=True)
         if difference.is_estimate:

@@ -23,6 +23,8 @@ _ALL_ROUNDING = 0.5
 _EARLIER_GROWTH = 1.5
 # Of a distance that was not seen, but judged from others.
 _FROM_UNSEEN = 2.0
+# Runs that are further apart than this share of a weight, or of a vector of this size, have more than drifted.
+_MOST_FROM_UNSEEN, _SIZE_OF_VECTOR = 0.1, 0.3
 # In units of the longest move: the elements that step the other way, and how far one of them may be off.
 _FLIPS, _ONE_FLIP = 4.0, 2.5
 # Part of a vector may be all rounding while its gradient agrees as a whole, as the keys' third of a fused bias is.
@@ -117,7 +119,7 @@ def _by_update(now: Measurement, facts: Facts, history: History, moves: list[Dif
     slope = one_rounding(facts).allow(Allowance.EARLIER_STEPS, JUMP * abs(earlier.slope))
     slope.allow(Allowance.GRADIENTS, JUMP * history.gradient_error * move.distance / size)
     ruling = _by_length(ruling, now, moves, facts, _LENGTH_OF_MATRIX if now.dims > 1 else _LENGTH_OF_VECTOR)
-    return holding.by_slope(ruling, now, slope)
+    return holding.by_slope(ruling, now, slope, is_gradient=True)
 
 
 def _without_update(now: Measurement, facts: Facts, earlier: float) -> Ruling:
@@ -142,6 +144,17 @@ def rule_on_weight(now: Measurement, facts: Facts, history: History) -> Ruling:
 def rule_on_first_sight(now: Measurement, facts: Facts, unseen: float) -> Ruling:
     """`unseen` is the distance that it may have gathered before."""
     return _without_update(now, facts, _FROM_UNSEEN * unseen)
+
+
+def rule_after_unseen_updates(now: Measurement, facts: Facts, failed: Ruling) -> Ruling:
+    """Updates in half precision may explain a weight that is no multiple of the other, but nothing shows that they do."""
+    difference = now.difference
+    # A vector may have started at zero.
+    size = max(difference.norm, math.sqrt(difference.size) * (now.dims < 2) * _SIZE_OF_VECTOR)
+    is_scaled = now.dims > 1 and abs(difference.slope) > max(difference.scatter, JUMP * facts.storage)
+    if is_scaled or difference.distance > _MOST_FROM_UNSEEN * size:
+        return failed
+    return Ruling(None, failed.error, failed.budget, by_update=True, is_doubted=True)
 
 
 def rule_on_moment(now: Measurement, facts: Facts, gradient_error: float, before: Measurement | None) -> Ruling:

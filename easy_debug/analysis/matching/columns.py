@@ -113,7 +113,8 @@ def _may_round(a: Any, b: Any) -> bool:
     kinds = {type(a), type(b)}
     return (
         kinds <= {int, float, complex}
-        and kinds != {int}
+        # A count is a count, though one side wrote it with a point.
+        and not (int in kinds and complex not in kinds and a % 1 == b % 1 == 0)
         and not any(type(cell) is int and abs(cell) >= 2**53 for cell in (a, b))
     )
 

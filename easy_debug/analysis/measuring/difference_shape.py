@@ -74,7 +74,9 @@ class Survey:
         left = math.sqrt(max(self.source_squares - factor * self.cross, 0)) * self.unit
         # The subtraction leaves about the root of float32's rounding.
         slack = max(allowed, 1e-3 * self.difference.norm) * abs(factor)
-        return factor if left <= slack and left < 0.3 * self.difference.distance else None
+        # The error may be that of the values between a mask, or too small for that subtraction.
+        is_the_error = 0.7 * self.difference.error < abs(factor - 1) < 1.3 * self.difference.error
+        return factor if is_the_error and left <= slack and left < 0.3 * self.difference.distance else None
 
     def pattern(self, allowed: float) -> Evidence | None:
         """`allowed` is the distance that rounding explains."""

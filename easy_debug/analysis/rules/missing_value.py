@@ -49,7 +49,7 @@ class MissingValue(CompareRule):
                 f"step {pair.step}",
                 unjudged=True,
             )
-        elif not is_alike and lacking.lacks_ranks:
+        elif lacking.lacks_ranks and (not is_alike or lacking.present.isdisjoint(pair.ranks)):
             remark("not judged: ranks that may hold it are absent", pair.place, unjudged=True)
         else:
             return False
@@ -59,7 +59,5 @@ class MissingValue(CompareRule):
         filters = lacking.run.indexes[0].header.filters
         if pair.step is not None and pair.step < lacking.first_step:
             evidence.first_step = lacking.first_step
-        elif self.comparison.is_alike and lacking.present.isdisjoint(pair.ranks):
-            evidence.run_without_ranks = lacking.run.path
         elif filters.given():
             evidence.filters = filters

@@ -65,11 +65,13 @@ def _whole_type(source: Assembly) -> str:
 
 def _may_be_bfloat16(pair: Pair, judged: Judged) -> bool:
     (fit, difference, _), (least, most) = judged.measured, _BFLOAT16_ERRORS
-    is_float32_dump = pair.role is Role.DUMP and fit[0].leaf.dtype == "float32"
+    leaf = fit[0].leaf
+    is_float32_dump = pair.role is Role.DUMP and leaf.dtype == "float32" and not (leaf.use or leaf.traced)
     return (
         is_float32_dump
         and judged.ruling.limit < least < difference.error < most
         and 2 * difference.unequal > difference.size
+        and difference.scatter > abs(difference.slope)
     )
 
 
@@ -111,7 +113,7 @@ class ValueMismatch(CompareRule):
         case, self._doubted_loss = self._doubted_loss, None
         if case is not None and is_confirmed:
             self._report(case)
-        elif case is not None:
+        elif case is not None and not self.comparison.has_differed:
             self.outcome.note_inexact(case.pair.place, case.pair.step)
             self.comparison.tally.remark(
                 "the ranks' parts do not add up to the baseline's, though the gradients do", case.pair.place

@@ -40,7 +40,7 @@ def describe(measured: facts.Measured) -> str:
     difference = measured.difference
     if difference.is_estimate:
         return (
-            "NaNs or infinities are on one side only"
+            "NaNs, infinities or masked elements lie in other places"
             if difference.nonfinite
             else f"the error is {_ESTIMATES[difference.basis]}"
         )

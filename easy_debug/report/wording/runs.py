@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from easy_debug.analysis.findings import evidence as facts
 from easy_debug.analysis.findings.finding import Cause
-from easy_debug.base.selection import name_ranks
 from easy_debug.base.text import count, shorten
 from easy_debug.report.wording.dispatch import Subject, headline, lines
 from easy_debug.schema.roles import Role
@@ -48,8 +47,6 @@ def _one_side_lacks(evidence: facts.OneSideLacks, subject: Subject) -> list[str]
         reason = (
             f"; the other starts at step {evidence.first_step} (--steps {evidence.first_step}- compares the rest)"
         )
-    elif evidence.run_without_ranks is not None:
-        reason = f"; {evidence.run_without_ranks} has nothing of {name_ranks(subject.finding.ranks)}"
     elif evidence.filters is not None:
         given = [
             f"EASY_DUMP_{name.upper()}={text} (pass --{name} too)"
