@@ -62,6 +62,25 @@ def test_a_stored_step_has_all_its_phases(sample):
     assert not ed.compare_runs(record("other", lambda rank: step_job(rank, 2)), sample).ok
 
 
+def facts_job(rank, shift=0):
+    """What made the sample of dumps with their facts and checksums."""
+    model = torch.nn.Linear(2, 2)
+    model.load_state_dict({"weight": torch.arange(4.0).view(2, 2), "bias": torch.arange(2.0)})
+    ed.easy_dump(model.weight, "weight")
+    ed.easy_dump(model(torch.ones(1, 2)).relu(), "hidden")
+    scores = torch.arange(9.0).view(3, 3) + shift + torch.full((3, 3), -1e9).triu(1)
+    ed.easy_dump(scores, "scores", role="activation")
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*_facts")), ids=lambda path: path.name)
+def test_stored_dumps_keep_their_facts(sample):
+    weight, hidden, scores = (each.leaves[0] for each in ed.open_run(sample).records())
+    assert (weight["role"], scores["role"], hidden["producers"]) == ("weight", "activation", [weight["id"]])
+    assert hidden["kinked"] and hidden["traced"]
+    assert ed.compare_runs(record("now", facts_job), sample).ok
+    assert ed.compare_runs(record("other", lambda rank: facts_job(rank, 1)), sample).first.name == "scores"
+
+
 def test_the_current_version_has_a_sample():
     assert (SAMPLES / f"version_{VERSION}").is_dir()
 

@@ -52,6 +52,7 @@ def test_every_op_of_c10d_is_watched():
         "torch._C:_get_fp32_precision_getter",
         "torch._C._autograd:SavedTensor.unpack_hook",
         "torch.fx._symbolic_trace:CURRENT_PATCHER",
+        "torch._C:_functions.MseLossBackward0._input_metadata",
     ],
 )
 def test_a_name_that_older_versions_lack_is_there_in_newer_ones(name):

@@ -14,7 +14,7 @@ from easy_debug.tensors.difference import Basis
 
 _ESTIMATES = {
     Basis.SKETCH: "estimated from fingerprints",
-    Basis.SUMS: "estimated from the norm and column sums, as the shards' offsets were not known when they were recorded",
+    Basis.SUMS: "estimated from the norm and sums, as the shards' offsets were not known when they were recorded",
     Basis.NORM: "a lower bound from the norm alone",
     Basis.STATS: "a lower bound from statistics, as the values were not kept",
 }

@@ -1,0 +1,65 @@
+"""Measures what each allowance of the judge has to explain in correct runs.
+
+python benchmarks/allowances.py FOLDER     of the runs that `mutation.py --keep FOLDER` has left
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from architectures import ARCHITECTURES
+from mutation import correct_trials
+
+import easy_debug as ed
+from easy_debug.analysis.judging import holding
+from easy_debug.analysis.judging.budget import Allowance, Budget
+from easy_debug.analysis.judging.judge import Judge
+
+_SEEDS = range(12)
+needed: Counter[Allowance] = Counter()
+largest: dict[Allowance, float] = {}
+
+
+def note(error: float, budget: Budget) -> None:
+    """An allowance is needed where the others do not explain an error that has passed."""
+    for allowance, amount in budget.parts.items() if error <= budget.limit else ():
+        others = (budget.limit / budget.margin) ** 2 - amount**2
+        if (left := (error / budget.margin) ** 2 - others) > 0:
+            needed[allowance] += 1
+            largest[allowance] = max(largest.get(allowance, 0.0), math.sqrt(left))
+
+
+def noting_rule(judge: Judge, *arguments: Any, rule: Any = Judge.rule) -> Any:
+    ruling = rule(judge, *arguments)
+    if not ruling.drifted:
+        note(ruling.error, ruling.budget)
+    return ruling
+
+
+def noting_slope(
+    ruling: Any, measured: Any, budget: Budget, *more: Any, test: Any = holding.by_slope, **flags: Any
+) -> Any:
+    ruling = test(ruling, measured, budget, *more, **flags)
+    note(abs(measured.difference.slope), budget)
+    return ruling
+
+
+def main(root: Path) -> None:
+    trials = [trial for name in ARCHITECTURES for trial in correct_trials(name, _SEEDS)]
+    with mock.patch.object(Judge, "rule", noting_rule), mock.patch.object(holding, "by_slope", noting_slope):
+        for level in root.iterdir():
+            for _, job, baseline in trials:
+                if (level / job.folder).exists():
+                    ed.compare_runs(level / job.folder, level / baseline.folder)
+    print("| Allowance | Values that needed it | The most that it explained |\n|---|---|---|")
+    for allowance in Allowance:
+        print(f"| {allowance.words} | {needed[allowance]:,} | {largest.get(allowance, 0):.2g} |")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
