@@ -120,8 +120,11 @@ class Lineage:
     def incoming(self, pair: Pair) -> Carried | None:
         """Return None if neither run knows a producer. Each may know some, as a pipeline's stage does."""
         got = None
-        for leaf, origins in pair.traces():
+        for leaf, origins, is_whole in pair.traces():
             for origin in _producers(leaf, origins):
                 got = got or Carried()
                 got.add(self._known(origin) or self._pass_through(origin, origins))
+            # Of what was not compared, each side tells its own dtypes.
+            if is_whole and got and not got.has_unseen:
+                break
         return got

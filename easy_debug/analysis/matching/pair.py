@@ -92,14 +92,13 @@ class Pair:
     def dims(self) -> int:
         return len(self.shape)
 
-    def traces(self) -> Iterator[tuple[Leaf, Origins]]:
-        """Yield each side's first leaf, with the leaves of its process. One that saw the whole model is enough."""
+    def traces(self) -> Iterator[tuple[Leaf, Origins, bool]]:
+        """Yield each side's first leaf, the leaves of its process, and whether that saw the whole model."""
         for side, stored in zip((self.sides or ())[::-1], (self.counterpart, self.stored)):
             for leaf in stored.leaves if stored else ():
                 if leaf.path == self.leaf and (leaf.producers or leaf.maybe):
-                    yield leaf, side.origins(stored.origin)  # type: ignore[union-attr]
-                    if side.facts.stage is None and not side.facts.hidden and self.role is not Role.DUMP:
-                        return
+                    is_whole = side.facts.stage is None and not side.facts.hidden and self.role is not Role.DUMP
+                    yield leaf, side.origins(stored.origin), is_whole  # type: ignore[union-attr]
 
 
 def _arithmetic(stored: StoredRecord) -> float:
