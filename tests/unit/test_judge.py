@@ -244,7 +244,7 @@ NEEDS = {
     Allowance.UNKNOWN_PRODUCERS: ([[row._replace(of=()) for row in NOISY]], {}),
     Allowance.EARLIER_STEPS: ([[Row("dump", "x", off_by(error))] for error in (2e-5, 6e-5)], {}),
     Allowance.LONG_SUM: (
-        [[Row("output", "a", ROWS, ROWS), Row("grad", "a.bias", off_by(0.016, VECTOR, np.float16), VECTOR)]],
+        [[Row("output", "a", ROWS, ROWS), Row("grad", "a.bias", off_by(0.02, VECTOR, np.float16), VECTOR)]],
         {},
     ),
     Allowance.CLIPPING: ([[Row("grad", name, half(X * np.float32(1.003))) for name in "ab"]], {}),
@@ -294,3 +294,10 @@ def test_a_third_run_does_not_hide_one_wrong_element():
     third = [[Row("output", "a", off_by(1e-3, large, seed=1), large)]]
     assert compare([Row("output", "a", off_by(1e-3, large), large)], third=third).ok
     assert not compare([Row("output", "a", changed(off_by(1e-3, large), (3, 3), 1), large)], third=third).ok
+
+
+def test_one_number_in_a_half_dtype_may_be_off_by_more_than_many():
+    def rows(size):
+        return [Row("output", "loss", half(np.full(size, 1.004)), half(np.ones(size)))]
+
+    assert not wrong(rows(())) and wrong(rows(8))

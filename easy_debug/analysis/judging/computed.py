@@ -20,12 +20,14 @@ GRADIENT_JUMP = 8.0
 _INPUT_JUMP = 3.75
 # What an optimizer did to a weight's error lies along the inputs that it meets, unlike rounding.
 _WEIGHT_JUMP = 6.0
+# The roundings of one number in a half dtype do not average out. A loss was seen to be two of its steps off.
+_OF_ONE_NUMBER = 1.5
 # A constant that is rounded scales all of a value alike. A product or a square doubles the slope that comes in.
 _OWN_SLOPE, _SLOPE_JUMP = 2.0, 2.5
 # Each norm, their norm, the quotient and the product are rounded.
 _ROUNDINGS_OF_CLIPPING = 4
 # Roundings for each term of a sum in a half dtype: they add up at random, until the sum swallows whole terms.
-_LOST_AT_RANDOM, _SWALLOWED = 0.5, 1 / 16
+_LOST_AT_RANDOM, _SWALLOWED = 1.5, 1 / 16
 # The share of elements that lie within an error of a kink is about that error. Each changes by most of itself.
 _TIPPED_PER_ERROR, _FEWEST_TIPPED, _TIPPED_ERROR = 4.0, 4, 10.0
 # Outlying channels are at most one in so many, in a vector of at least so many.
@@ -47,10 +49,13 @@ class Context(NamedTuple):
     beside: float = 0.0
 
 
-def _budget(facts: Facts, context: Context, margin: float) -> Budget:
+def _budget(facts: Facts, context: Context, margin: float, size: int) -> Budget:
     got, guessed = context.got, context.guessed
     jump = GRADIENT_JUMP if facts.nature in GRADIENTS else JUMP
-    budget = Budget(margin=margin).allow(Allowance.ARITHMETIC, jump * max(facts.arithmetic, got.noise))
+    noise = max(facts.arithmetic, got.noise)
+    if size == 1 and noise > dtypes.noise("float32"):
+        noise *= _OF_ONE_NUMBER
+    budget = Budget(margin=margin).allow(Allowance.ARITHMETIC, jump * noise)
     budget.allow(Allowance.INPUTS, max(jump, _INPUT_JUMP) * got.inputs)
     budget.allow(Allowance.WEIGHTS, _WEIGHT_JUMP * got.weights)
     budget.allow(Allowance.GRADIENTS, JUMP * max(got.gradients, context.behind))
@@ -113,7 +118,9 @@ def _allow_for_outlying_channels(ruling: Ruling, measured: Measurement) -> None:
 
 def rule(measured: Measurement, facts: Facts, context: Context) -> Ruling:
     difference = measured.difference
-    ruling = holding.by_norm(difference, _budget(facts, context, holding.margin_of(measured)), context.scale)
+    ruling = holding.by_norm(
+        difference, _budget(facts, context, holding.margin_of(measured), difference.size), context.scale
+    )
     if facts.nature not in GRADIENTS:
         holding.by_element(ruling, difference, max(context.got.peak, context.guessed.peak))
     elif ruling.failed and (context.got.largest or context.guessed.largest or context.got.has_unseen):

@@ -54,6 +54,12 @@ def shared_slope(a: np.ndarray, b: np.ndarray) -> float:
         return float(np.nansum(weights * ((a - b) / b).real) / weights.sum())
 
 
+def scatter_of(a: np.ndarray, b: np.ndarray) -> float:
+    """Return the relative distance from the nearest multiple of the baseline."""
+    length = norm(b)
+    return norm(a - b * (np.dot(a, b / length) / length)) / length if 0 < length < math.inf else 0.0
+
+
 def distance_without_worst(a: np.ndarray, b: np.ndarray, count: int) -> float:
     gaps = np.abs(np.nan_to_num(a - b)).ravel()
     kept = gaps.size - min(count, gaps.size // 4)

@@ -6,7 +6,7 @@ import math
 
 from easy_debug.analysis.findings.evidence import Test
 from easy_debug.analysis.judging.budget import Allowance, Budget
-from easy_debug.analysis.judging.elements import shared_slope, some_elements
+from easy_debug.analysis.judging.elements import Elements, scatter_of, shared_slope, some_elements
 from easy_debug.analysis.judging.ruling import Measurement, Ruling
 from easy_debug.tensors.difference import Basis, Difference
 from easy_debug.tensors.fingerprint import WIDTH
@@ -18,7 +18,7 @@ PEAK = 8.0
 # A sketch has 256 samples of a matrix's error, but 16 of a vector's. The other estimates are rougher still.
 _SKETCH_OF_MATRIX, _SKETCH_OF_VECTOR, _ROUGH_ESTIMATE = 1.1, 1.5, 3.0
 # Rows of a tensor resemble each other, so however many there are, this share of an error may lie along it.
-_ALONG_BY_CHANCE, _DEVIATIONS = 0.55, 4.0
+_ALONG_BY_CHANCE, _ALONG_GRADIENT, _DEVIATIONS = 0.55, 0.9, 4.0
 # How many incoming errors were seen to lie along a few huge elements, and the share of a slope which the others must have.
 _ALONG_IF_FEW, _SHARED = 2.0, 0.7
 # A slope says nothing of fewer elements, or of two sides that have little in common.
@@ -72,6 +72,23 @@ def _may_show_slope(ruling: Ruling, measured: Measurement) -> bool:
     )
 
 
+def _share_along_by_chance(measured: Measurement, is_gradient: bool) -> float:
+    # A tensor of low rank has only about as many independent numbers as its longest dim. A gradient may have rank one.
+    difference = measured.difference
+    independent = max(*measured.fit[1].shape, 1 if is_gradient else math.sqrt(difference.size))
+    by_count = _DEVIATIONS / math.sqrt(min(independent, difference.slope_samples or math.inf))
+    return max(by_count, _ALONG_GRADIENT if is_gradient else _ALONG_BY_CHANCE)
+
+
+def _scatter(measured: Measurement, incoming: float, sampled: Elements | None) -> float:
+    """Return the relative error that no factor explains. Part of what came in may have gone into the slope."""
+    difference = measured.difference
+    scatter = difference.scatter * margin_of(measured)
+    if sampled:  # A sketch that puts the distance a tenth too low leaves no scatter at all.
+        scatter = max(scatter, scatter_of(*sampled))
+    return max(scatter, min(incoming, _MOST_HIDDEN * scatter))
+
+
 def by_slope(
     ruling: Ruling, measured: Measurement, budget: Budget, incoming: float = 0.0, is_gradient: bool = False
 ) -> Ruling:
@@ -80,15 +97,13 @@ def by_slope(
     slope = abs(difference.slope)
     if ruling.failed or slope <= budget.limit or not _may_show_slope(ruling, measured):
         return ruling
-    # A tensor of low rank has only about as many independent numbers as its longest dim. A gradient may have rank one.
-    independent = max(*measured.fit[1].shape, 1 if is_gradient else math.sqrt(difference.size))
-    chance = max(_ALONG_BY_CHANCE, _DEVIATIONS / math.sqrt(min(independent, difference.slope_samples or math.inf)))
-    scatter = max(difference.scatter * margin_of(measured), min(incoming, _MOST_HIDDEN * difference.scatter))
-    budget.allow(Allowance.SCATTER, scatter * (chance + scatter))
+    elements = some_elements(measured) if difference.is_estimate else None
+    scatter = _scatter(measured, incoming, elements)
+    budget.allow(Allowance.SCATTER, scatter * (_share_along_by_chance(measured, is_gradient) + scatter))
     if slope <= budget.limit:
         return ruling
     # A few huge elements, as trained models have, may carry a slope that the others do not share.
-    if elements := some_elements(measured):
+    if elements := elements or some_elements(measured):
         is_shared = shared_slope(*elements) / difference.slope >= _SHARED
     else:
         along = incoming * (_ALONG_IF_FEW if measured.dims > 1 else 2 * _ALONG_IF_FEW)
