@@ -156,6 +156,17 @@ def test_an_equal_gradient_explains_no_other_update():
     assert wrong(*updated(off_by(3e-3, MOVE), gradient_error=0))
 
 
+def test_a_weight_whose_gradient_is_all_rounding_may_go_the_other_way_again_and_again():
+    tiny = np.float32(1e-9) * values(64)
+
+    def step(times, source_gradient):
+        bias = Row("param", "key.bias", -times * tiny, times * tiny)
+        return [bias, Row("grad", "key.weight", X), Row("grad", "key.bias", source_gradient, tiny)]
+
+    assert not wrong(*(step(times, tiny[::-1]) for times in (0, 1, 2.2, 4)))
+    assert "key.bias" in wrong(*(step(times, tiny) for times in (0, 1)))
+
+
 def test_without_a_formula_an_update_is_judged_by_its_length():
     def noisy(move):
         return (

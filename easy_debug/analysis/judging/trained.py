@@ -108,11 +108,14 @@ def _by_update(now: Measurement, facts: Facts, history: History, moves: list[Dif
     budget.allow(Allowance.UPDATE, (share + JUMP * facts.storage) * move.distance / size)
     budget.allow(Allowance.SIGN_FLIPS, may_flip * _FLIPS * longest / size)
     ruling = holding.by_norm(difference, budget, size)
+    if is_all_rounding and history.is_gradient_known:  # The two moves may point anywhere.
+        ruling.failed = None
+        return ruling
     for_one = 2 * earlier.largest + (_ONE_FLIP if may_flip else min(PEAK * share, _ONE_FLIP)) * longest
     if not ruling.failed and difference.largest > for_one + PEAK * JUMP * facts.storage * difference.peak:
         ruling.failed = Test.ELEMENT
     is_rough = any(move.basis not in (Basis.VALUES, Basis.SKETCH) for move in moves)
-    if history.audit or is_rough or (is_all_rounding and history.is_gradient_known):
+    if history.audit or is_rough:
         return ruling
     if is_erratic:
         return _by_length(ruling, now, moves, facts, _ALL_BUT_STILL)
