@@ -69,8 +69,9 @@ OUTPUT_FAULTS: dict[str, Callable[[Any, Tensor, Tensor], Tensor]] = {
     "swap of rows": _swapped_rows,
     "dropped term": _dropped_term,
 }
+# A scale in backward is there before anything is recorded, as a wrong kernel's is.
 # The size of a skipped update is the share of it that is lost.
-PARAMETER_FAULTS = ("scaled gradient", "scaled weight", "skipped update")
+PARAMETER_FAULTS = ("scale in backward", "scaled gradient", "scaled weight", "skipped update")
 
 
 class Trainer:
@@ -124,6 +125,9 @@ class Trainer:
         direction = OUTPUT_FAULTS[self.job.fault](module, args[0], wide)
         return (wide + direction * (self.job.size * wide.norm() / direction.norm()).item()).to(out.dtype)
 
+    def _change_term(self, term: Tensor) -> Tensor:
+        return (term.float() * (1 + self.job.size)).to(term.dtype) if self.step == self._fault_step else term
+
     def _plant(self) -> Place:
         if self.job.fault in OUTPUT_FAULTS:
             name = self._random.choice(self._candidates())
@@ -136,7 +140,9 @@ class Trainer:
             if not name.endswith(("key.bias", "k_proj.bias"))
         ]
         name, self._victim = self._random.choice(named)
-        if self.job.fault == "scaled gradient":
+        if self.job.fault == "scale in backward":
+            self._victim.register_hook(self._change_term)
+        if self.job.fault in ("scale in backward", "scaled gradient"):
             return Place("grad", name, self._fault_step)
         is_last = self._fault_step == STEPS - 1
         return Place("result", name, self._fault_step) if is_last else Place("param", name, self._fault_step + 1)

@@ -40,8 +40,11 @@ OPTIMIZERS = {
 }
 
 
-def trained(name, precision="float32", optimizer="AdamW", parts=1, fault=None, dump=None, **settings):
-    """`fault` is given a parameter and its value before the update of step 1. With `dump`, nothing is watched."""
+def trained(name, precision="float32", optimizer="AdamW", parts=1, fault=None, dump=None, clip=None, **settings):
+    """`fault` is given a parameter and its value before the update of step 1, and `clip` the model before each.
+
+    With `dump`, nothing is watched.
+    """
 
     def script(rank):
         model = Attention().to(torch.bfloat16 if precision == "bfloat16" else torch.float32)
@@ -55,6 +58,8 @@ def trained(name, precision="float32", optimizer="AdamW", parts=1, fault=None, d
                 (loss / parts).backward()
             if dump:
                 easy_dump(dump(model), "x", step)
+            if clip:
+                clip(model)
             before = {key: value.clone() for key, value in model.state_dict().items()}
             stepper.step()
             stepper.zero_grad()
@@ -103,6 +108,38 @@ def test_an_update_is_held_to_its_own_gradient_and_moments(precision, fault, sai
     report = ed.compare_runs(faulty, baseline)
     assert place(report) == ("param", fault[0], 2) and said in report.first.message
     assert "the baseline's does not" in ed.compare_runs(baseline, faulty).first.message
+
+
+CLIPPINGS = {
+    "none": lambda model: None,
+    "by the global norm": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
+    "by layer": lambda model: [nn.utils.clip_grad_norm_(layer.parameters(), 0.1) for layer in model.children()],
+    "by value": lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.005),
+}
+
+
+@pytest.mark.parametrize("level", ["tensor", "fingerprint"])
+@pytest.mark.parametrize("precision", ["bfloat16", "autocast"])
+@pytest.mark.parametrize("clipping", ["none", "by the global norm"])
+def test_a_gradient_is_held_to_the_sum_of_its_own_terms(precision, level, clipping):
+    def scale_one(model):
+        CLIPPINGS[clipping](model)
+        model.norm.weight.grad.mul_(1.02)
+
+    baseline = trained("baseline", precision, clip=CLIPPINGS[clipping], level=level)
+    faulty = trained("faulty", precision, parts=2, clip=scale_one, level=level)
+    report = ed.compare_runs(faulty, baseline)
+    assert place(report) == ("grad", "norm.weight", 0)
+    assert "after the backward pass, the source scaled it by 1.02" in report.first.message
+    assert "the baseline scaled it by 1.02" in ed.compare_runs(baseline, faulty).first.message
+
+
+@pytest.mark.parametrize("clipping", CLIPPINGS)
+@pytest.mark.parametrize("precision", ["bfloat16", "autocast"])
+def test_clipping_on_both_sides_is_no_wrong_scale(precision, clipping):
+    twin = trained("twin", precision, parts=2, clip=CLIPPINGS[clipping])
+    for other in (precision, "float32"):
+        ed.compare_runs(twin, trained(other, other, clip=CLIPPINGS[clipping])).assert_ok()
 
 
 def gradients(copy):

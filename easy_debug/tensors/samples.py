@@ -59,6 +59,10 @@ def positions(shape: tuple[int, ...], layout: Layout | None) -> Positions:
     return Positions(chosen, chosen)
 
 
+def whole_shape(leaf: Leaf) -> tuple[int, ...]:
+    return leaf.layout.whole_shape if isinstance(leaf.layout, (MeshShard, FlatShard)) else leaf.shape
+
+
 def _code(leaf: Leaf) -> str:
     return "<f8" if leaf.dtype == "float64" else "<f4"
 

@@ -49,6 +49,8 @@ class Test(Enum):
     ERROR = "error"
     ELEMENT = "element"
     SLOPE = "slope"
+    # The sum of what a gradient's own backward passes made.
+    TERMS = "terms"
     # The update that a weight's own gradient and moments give, or else the length of the other side's.
     UPDATE = "update"
     UPDATE_LENGTH = "update length"
@@ -66,6 +68,14 @@ class BeyondTolerance(Evidence):
 class OffSlope(Evidence):
     slope: float
     limit: float
+
+
+@dataclass
+class OffTerms(Evidence):
+    """On one side, a gradient was scaled after the backward pass by a factor that the others were not."""
+
+    factor: float
+    stray: Which
 
 
 @dataclass

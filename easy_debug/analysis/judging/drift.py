@@ -35,7 +35,7 @@ class Drift:
         is_too_far = facts.nature in COMPUTED and not ruling.failed and error > _ceiling(facts, ruling, step)
         if (ruling.drifted or is_too_far) and not self.has_begun:
             self.has_begun, self.since = True, pair.step
-        # A side's update is recomputed from its own gradient, however far that is from the other's.
-        stands = facts.nature in (Nature.SETTING, Nature.STORED) or ruling.failed is Test.UPDATE
+        # A side's gradient and update are recomputed from its own records, however far those are from the other's.
+        stands = facts.nature in (Nature.SETTING, Nature.STORED) or ruling.failed in (Test.TERMS, Test.UPDATE)
         if self.has_begun and not stands:
             ruling.failed, ruling.drifted = None, True

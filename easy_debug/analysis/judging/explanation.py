@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from easy_debug.analysis.findings.evidence import Allowed, BeyondTolerance, Evidence, OffSlope, OffUpdate, Test
+from easy_debug.analysis.findings.evidence import (
+    Allowed,
+    BeyondTolerance,
+    Evidence,
+    OffSlope,
+    OffTerms,
+    OffUpdate,
+    Test,
+)
 from easy_debug.analysis.judging.budget import Budget
 from easy_debug.analysis.judging.ruling import Ruling
 from easy_debug.tensors.difference import Bounds, Difference
@@ -20,6 +28,8 @@ def held_to(ruling: Ruling, difference: Difference, bounds: Bounds | None) -> li
         return []
     if test in (Test.UPDATE, Test.UPDATE_LENGTH):
         return [OffUpdate(ruling.found, ruling.stray)]
+    if test is Test.TERMS and ruling.stray is not None:
+        return [OffTerms(ruling.found, ruling.stray)]
     if test is Test.SLOPE and ruling.allowed:
         return [OffSlope(ruling.found, ruling.allowed.limit), allowed(ruling.allowed)]
     limit = ruling.limit * (ruling.cancellation if difference.norm else 1.0)

@@ -9,6 +9,7 @@ from easy_debug.analysis.judging import computed, holding, standalone, third_run
 from easy_debug.analysis.judging.budget import Allowance, Budget
 from easy_debug.analysis.judging.drift import Drift
 from easy_debug.analysis.judging.facts import COMPUTED, OF_USE, Facts, Nature, facts_of
+from easy_debug.analysis.judging.gradient_audit import GradientAudit
 from easy_debug.analysis.judging.holding import JUMP
 from easy_debug.analysis.judging.memory import Memory
 from easy_debug.analysis.judging.ruling import Measurement, Ruling
@@ -35,10 +36,12 @@ class Judge:
         self._has_hinted = False
         self._memory = Memory()
         self.step = StepContext((), self._memory)
+        self._gradient_audit: GradientAudit | None = None
 
     def start_step(self, pairs: Sequence[Pair]) -> None:
         self._memory.earlier.add(self.step.earlier)
         self.step = StepContext(pairs, self._memory)
+        self._gradient_audit = GradientAudit(pairs[0].sides) if pairs and pairs[0].sides else None
         if pairs:
             self._memory.start_step(pairs[0])
 
@@ -51,6 +54,8 @@ class Judge:
             ruling = fixed
         else:
             ruling, facts = self._by_facts(pair, measured, facts)
+            if pair.role is Role.GRAD and self._gradient_audit:
+                self._gradient_audit.hold(ruling, pair.site.name, measured)
             if third is not None and third.unequal and facts.nature is not Nature.SETTING:
                 ruling = third_run.rule(measured, facts, ruling, third)
             self.drift.watch(pair, facts, ruling, self.step)

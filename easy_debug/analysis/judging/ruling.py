@@ -35,7 +35,7 @@ class Ruling:
     budget: Budget = field(default_factory=Budget)
     # How many times its own size that is, where its terms cancel.
     cancellation: float = 1.0
-    # Of a failed test of the slope or of the update: what was found, the most that would have passed, and on which side.
+    # Of a failed test of the slope, the terms or the update: what was found, the most that would have passed, and on which side.
     found: float = 0.0
     allowed: Budget | None = None
     stray: Which | None = None

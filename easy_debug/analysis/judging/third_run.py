@@ -21,7 +21,7 @@ def rule(measured: Measurement, facts: Facts, ruling: Ruling, third: Difference)
     # A gradient that is all rounding has an error above the ceiling in any run.
     if not difference.norm or (not ruling.failed and (is_capped or difference.size < _ENOUGH_FOR_NOISE)):
         return ruling
-    if ruling.failed in (Test.UPDATE, Test.UPDATE_LENGTH):
+    if ruling.failed in (Test.TERMS, Test.UPDATE, Test.UPDATE_LENGTH):
         return ruling
     budget = Budget().allow(Allowance.ARITHMETIC, min(facts.arithmetic, dtypes.noise("float32")))
     had_failed = ruling.failed is not None

@@ -20,7 +20,7 @@ from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.matching.step_of_one_run import Side, Sides
 from easy_debug.analysis.resharding.assembly import Assembly
 from easy_debug.base.errors import DamagedError
-from easy_debug.schema.layouts import FlatShard, MeshShard
+from easy_debug.schema.layouts import MeshShard
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import MASTER, STEP_COUNTER, Site
 from easy_debug.schema.roles import Role
@@ -71,10 +71,6 @@ class _Update(NamedTuple):
         return float(np.dot(self.after - self.given.weight, by) / (np.dot(by, by) or np.nan))
 
 
-def _whole_shape(leaf: Leaf) -> tuple[int, ...]:
-    return leaf.layout.whole_shape if isinstance(leaf.layout, (MeshShard, FlatShard)) else leaf.shape
-
-
 def _is_term(leaf: Leaf) -> bool:
     """Whether the optimizer has yet to add up the ranks' parts of it."""
     return isinstance(leaf.layout, MeshShard) and any(cut.op for cut in leaf.layout.parsed_placements())
@@ -96,7 +92,7 @@ def _update_on(side: Side, rank: int, pair: Pair, after: Leaf) -> _Update | None
     if before is None or gradient is None or _is_term(gradient):
         return None
     leaves = [after, before, gradient, *state.values()]
-    if any(leaf.samples is None or _whole_shape(leaf) != _whole_shape(after) for leaf in leaves):
+    if any(leaf.samples is None or samples.whole_shape(leaf) != samples.whole_shape(after) for leaf in leaves):
         return None
     positions, values = zip(*map(samples.decode, leaves))
     if any(where is not positions[0] for where in positions):

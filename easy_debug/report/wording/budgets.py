@@ -34,6 +34,14 @@ def _off_slope(evidence: facts.OffSlope, subject: Subject) -> list[str]:
 
 
 @lines.register
+def _off_terms(evidence: facts.OffTerms, subject: Subject) -> list[str]:
+    return [
+        f"after the backward pass, the {evidence.stray.noun} scaled it by {evidence.factor:.3g} "
+        f"against its other gradients, and the {evidence.stray.other.noun} did not"
+    ]
+
+
+@lines.register
 def _off_update(evidence: facts.OffUpdate, subject: Subject) -> list[str]:
     share = evidence.share
     if evidence.stray is None:
