@@ -114,7 +114,10 @@ CLIPPINGS = {
     "none": lambda model: None,
     "by the global norm": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
     "by layer": lambda model: [nn.utils.clip_grad_norm_(layer.parameters(), 0.1) for layer in model.children()],
-    "by value": lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.005),
+    "by parameter": lambda model: [nn.utils.clip_grad_norm_(each, 0.15) for each in model.parameters()],
+    "by a small norm": lambda model: [nn.utils.clip_grad_norm_(each, 0.0066) for each in model.parameters()],
+    "by value": lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.001),
+    "by a value below most elements": lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.0001),
 }
 
 
@@ -140,6 +143,17 @@ def test_clipping_on_both_sides_is_no_wrong_scale(precision, clipping):
     twin = trained("twin", precision, parts=2, clip=CLIPPINGS[clipping])
     for other in (precision, "float32"):
         ed.compare_runs(twin, trained(other, other, clip=CLIPPINGS[clipping])).assert_ok()
+
+
+@pytest.mark.parametrize("clipping", ["by a small norm", "by value"])
+def test_a_wrong_scale_is_found_behind_clipping(clipping):
+    def scale_one(model):
+        CLIPPINGS[clipping](model)
+        model.head.weight.grad.mul_(1.03)
+
+    faulty = trained("faulty", "bfloat16", parts=2, clip=scale_one)
+    report = ed.compare_runs(faulty, trained("baseline", "bfloat16", clip=CLIPPINGS[clipping]))
+    assert place(report) == ("grad", "head.weight", 0)
 
 
 def gradients(copy):

@@ -245,6 +245,20 @@ def along(slope, error, value=X):
 
 VECTOR, ROWS = values(256), half(values(256, 256))
 NOISY = chain(2e-5, 6e-5, 1.5e-4)
+
+
+def clamped(source_bound, baseline_bound):
+    terms = off_by(5e-5)
+    gradients = terms.clip(-source_bound, source_bound), X.clip(-baseline_bound, baseline_bound)
+    return [Row("local_grad", "a", terms), Row("grad", "a", *gradients)]
+
+
+def test_a_clamp_explains_nothing_unless_both_sides_clamp_their_own_terms_alike():
+    assert wrong(clamped(0.01001, 0.01)) == ["a"]
+    terms, gradient = clamped(0.01, 0.01)
+    assert wrong([terms, gradient._replace(source=off_by(0.05, gradient.source).clip(-0.01, 0.01))]) == ["a"]
+
+
 # For each allowance: the steps of a correct run that needs it, and its flags.
 NEEDS = {
     Allowance.ARITHMETIC: ([chain(2e-5)], {}),
@@ -259,6 +273,7 @@ NEEDS = {
         {},
     ),
     Allowance.CLIPPING: ([[Row("grad", name, half(X * np.float32(1.003))) for name in "ab"]], {}),
+    Allowance.CLAMP: ([clamped(0.01, 0.01)], {}),
     Allowance.KINKS: ([tipped(2)], {}),
     Allowance.OUTLYING_CHANNELS: (
         [[Row("output", "a", off_by(1e-6)), Row("grad", "a.gain", changed(VECTOR, 7, 3e-3), VECTOR)]],

@@ -18,7 +18,8 @@ class Allowance(Enum):
     UNKNOWN_PRODUCERS = "earlier errors, as its producers are not known", 0.8
     EARLIER_STEPS = "errors of earlier steps", 2.0
     LONG_SUM = "a long sum in a half dtype on a CPU", 0.4
-    CLIPPING = "a rounded factor that clipping gives all gradients", 0.02
+    CLIPPING = "a rounded factor that clipping gives it", 0.02
+    CLAMP = "errors that clipping by value does not shorten", 1.0
     KINKS = "elements that tip at a kink", 0.45
     OUTLYING_CHANNELS = "a few outlying channels", 1.0
     UPDATE = "what the gradient's error does to the update", 2.5

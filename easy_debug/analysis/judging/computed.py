@@ -25,7 +25,7 @@ _OF_ONE_NUMBER = 1.5
 # A constant that is rounded scales all of a value alike. A product or a square doubles the slope that comes in.
 _OWN_SLOPE, _SLOPE_JUMP = 2.0, 2.5
 # Each norm, their norm, the quotient and the product are rounded.
-_ROUNDINGS_OF_CLIPPING = 4
+ROUNDINGS_OF_CLIPPING = 4
 # Roundings for each term of a sum in a half dtype: they add up at random, until the sum swallows whole terms.
 _LOST_AT_RANDOM, _SWALLOWED = 1.5, 1 / 16
 # The share of elements that lie within an error of a kink is about that error. Each changes by most of itself.
@@ -47,6 +47,9 @@ class Context(NamedTuple):
     # The median slopes of the gradients behind it and beside it. Clipping by the global norm spreads both to all.
     behind: float = 0.0
     beside: float = 0.0
+    # Whether both sides clipped it by a norm of its own, and how many times as long it was before both clamped it.
+    has_own_factor: bool = False
+    shrinkage: float = 0.0
 
 
 def _budget(facts: Facts, context: Context, margin: float, size: int) -> Budget:
@@ -80,7 +83,10 @@ def _slope_budget(facts: Facts, context: Context) -> Budget:
         Allowance.GRADIENTS if is_gradient else Allowance.INPUTS, _SLOPE_JUMP * max(got.slope, context.behind)
     )
     budget.allow(Allowance.WEIGHTS, JUMP * got.weights)
-    budget.allow(Allowance.CLIPPING, min(_OWN_SLOPE * context.beside, _ROUNDINGS_OF_CLIPPING * facts.storage))
+    rounded = ROUNDINGS_OF_CLIPPING * facts.storage
+    budget.allow(
+        Allowance.CLIPPING, rounded if context.has_own_factor else min(_OWN_SLOPE * context.beside, rounded)
+    )
     if is_gradient:
         guessed = max(_OWN_SLOPE * context.guessed.noise, _SLOPE_JUMP * context.guessed.slope)
         budget.allow(Allowance.UNKNOWN_PRODUCERS, guessed)
@@ -129,5 +135,9 @@ def rule(measured: Measurement, facts: Facts, context: Context) -> Ruling:
         if facts.nature is Nature.PARAMETER_GRADIENT and measured.dims == 1:
             _allow_for_outlying_channels(ruling, measured)
         ruling = holding.by_norm(difference, ruling.budget, context.scale)
+    if ruling.failed and context.shrinkage > 1:
+        # A clamp shortens a gradient, and leaves the errors of its small elements as they were.
+        magnified = math.sqrt(context.shrinkage**2 - 1) * ruling.limit / ruling.budget.margin
+        ruling = holding.by_norm(difference, ruling.budget.allow(Allowance.CLAMP, magnified), context.scale)
     incoming = max(context.got.largest, context.guessed.largest)
     return holding.by_slope(ruling, measured, _slope_budget(facts, context), incoming, facts.nature in GRADIENTS)

@@ -54,8 +54,6 @@ class Judge:
             ruling = fixed
         else:
             ruling, facts = self._by_facts(pair, measured, facts)
-            if pair.role is Role.GRAD and self._gradient_audit:
-                self._gradient_audit.hold(ruling, pair.site.name, measured)
             if third is not None and third.unequal and facts.nature is not Nature.SETTING:
                 ruling = third_run.rule(measured, facts, ruling, third)
             self.drift.watch(pair, facts, ruling, self.step)
@@ -109,7 +107,7 @@ class Judge:
     def _by_nature(self, pair: Pair, measured: Measurement, facts: Facts) -> Ruling:
         nature = facts.nature
         if nature in COMPUTED:
-            return computed.rule(measured, facts, self.step.of(pair, measured, facts))
+            return self._on_computed(pair, measured, facts)
         if nature is Nature.STORED:
             return standalone.rule_on_stored(measured, facts)
         if nature is Nature.SETTING:
@@ -124,6 +122,15 @@ class Judge:
             history = trained.History(before, gradient_error, known is not None, memory.is_adaptive, audit)
             return trained.rule_on_weight(measured, facts, history)
         return self._at_first_sight(pair, measured, facts)
+
+    def _on_computed(self, pair: Pair, measured: Measurement, facts: Facts) -> Ruling:
+        context, audit = self.step.of(pair, measured, facts), self._gradient_audit
+        ruling = computed.rule(measured, facts, context)
+        if pair.role is Role.GRAD and audit:
+            if ruling.failed:
+                ruling = computed.rule(measured, facts, audit.with_clipping(context, pair.site.name, facts))
+            audit.hold(ruling, pair.site.name, measured, facts)
+        return ruling
 
     def _at_first_sight(self, pair: Pair, measured: Measurement, facts: Facts) -> Ruling:
         """Take a weight that has no earlier measurement that passed."""
