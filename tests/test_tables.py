@@ -126,6 +126,12 @@ def test_columns_pair_by_name_and_can_be_picked():
     assert compared("x,time\n1,2.5\n", "x,time\n1,3.5\n", "--exclude", "time").status == 0
 
 
+def test_a_header_without_rows_is_no_evidence():
+    result = compared("step,loss\n", "step,loss\n")
+    assert result.status == 2 and "a header and no rows" in result.out
+    assert "0 rows against 1 row" in compared("step,loss\n", "step,loss\n1,0.5\n").out
+
+
 def test_null_is_an_empty_cell_of_a_csv_but_no_absent_key_of_json():
     nulls = written("nulls.jsonl", '{"x": 1, "y": null}\n{"x": 2, "y": 3}')
     assert cli("compare", nulls, written("a.csv", "x,y\n1,\n2,3\n")).status == 0

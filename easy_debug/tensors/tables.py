@@ -47,7 +47,7 @@ def numbered(position: int) -> str:
 
 
 def from_lists(rows: Sequence[Sequence[Any]]) -> Table:
-    width = max(map(len, rows))
+    width = max(map(len, rows), default=0)
     columns = {numbered(at): [row[at] if at < len(row) else Cell.EMPTY for row in rows] for at in range(width)}
     return Table(columns, has_header=False)
 

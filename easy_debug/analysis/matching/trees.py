@@ -131,6 +131,8 @@ def _column_pair(name: str, a: Column, b: Column, options: Options) -> Pair:
     pair = ColumnPair(None, _SITE, name, is_stored=True, lines=(a.lines, b.lines))
     if len(a.cells) != len(b.cells):
         pair.shapes = TypesDiffer(count(len(a.cells), "row"), count(len(b.cells), "row"))
+    elif not a.cells:
+        pair.trouble = "both tables have a header and no rows"
     else:
         pair.rows, source, baseline = cells_to_measure(a, b)
         _set_values(pair, source, baseline, options)

@@ -158,7 +158,9 @@ def read_table(text: str, is_declared: bool) -> Table | None:
     cells = [list(map(parse, row.words)) for row in rows]
     start, has_header = _header_at(rows, cells)
     first = start + has_header
-    if first >= len(rows) or not (is_declared or _is_evidently_one(cells[first:])):
+    if first >= len(rows) and not (is_declared and has_header):
+        return None
+    if not (is_declared or _is_evidently_one(cells[first:])):
         return None
     table = from_lists(cells[first:])
     table.lines = [row.line for row in rows[first:]]
