@@ -138,6 +138,15 @@ def test_only_a_few_elements_may_tip_and_only_at_a_kink():
     assert not wrong(tipped(2)) and wrong(tipped(200)) and wrong(tipped(2, is_kinked=False))
 
 
+def test_a_vectors_gradient_magnifies_what_tipped_behind_it_and_no_other_error():
+    def rows(behind):
+        error = np.linalg.norm(behind[-1].source - X) / np.linalg.norm(X)
+        return [*behind, Row("grad", "a.bias", off_by(5 * error, X[0]), X[0], of=(len(behind) - 1,))]
+
+    assert not wrong(rows(tipped(1)))
+    assert wrong(rows(chain(6e-5, 1.5e-4, 4e-4, phase="grad_output"))) == ["a.bias"]
+
+
 MOVE = np.float32(0.1) * values(64, 64, seed=3)
 
 
@@ -327,3 +336,13 @@ def test_one_number_in_a_half_dtype_may_be_off_by_more_than_many():
         return [Row("output", "loss", half(np.full(size, 1.004)), half(np.ones(size)))]
 
     assert not wrong(rows(())) and wrong(rows(8))
+
+
+@pytest.mark.parametrize(("parts", "is_ok"), [((2.0, 1.9902), True), ((2.0, 1.9), False)])
+def test_a_ranks_loss_that_equals_the_whole_batchs_by_chance_does_not_make_the_others_its_replicas(parts, is_ok):
+    def script(process):
+        rows = np.split(X, process.world)[process.rank]
+        process.record("input", "", rows)
+        process.record("output", "", half(np.array(parts[process.rank])))
+
+    assert ed.compare_runs(build("parts", script, world=2), build("whole", script)).ok == is_ok

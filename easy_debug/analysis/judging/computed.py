@@ -134,6 +134,8 @@ def rule(measured: Measurement, facts: Facts, context: Context) -> Ruling:
             _allow_for_kinks(ruling, measured, facts, context)
         if facts.nature is Nature.PARAMETER_GRADIENT and measured.dims == 1:
             _allow_for_outlying_channels(ruling, measured)
+            if context.got.has_tipped:  # A vector's terms cancel, and what a tipped element did to them does not.
+                ruling.budget.allow(Allowance.KINKS, GRADIENT_JUMP * context.got.gradients)
         ruling = holding.by_norm(difference, ruling.budget, context.scale)
     if ruling.failed and context.shrinkage > 1:
         # A clamp shortens a gradient, and leaves the errors of its small elements as they were.

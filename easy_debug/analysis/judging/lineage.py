@@ -34,6 +34,8 @@ class Carried:
     # Whether some of its producers were recorded and not compared, and whether a gradient among those may have tipped.
     has_unseen: bool = False
     has_unseen_kink: bool = False
+    # Whether a gradient behind it differs by elements that tipped at a kink.
+    has_tipped: bool = False
 
     def add(self, other: Carried) -> None:
         if other.inputs > self.inputs:
@@ -53,6 +55,7 @@ class Carried:
         self.is_from_gradient |= other.is_from_gradient
         self.has_unseen |= other.has_unseen
         self.has_unseen_kink |= other.has_unseen_kink
+        self.has_tipped |= other.has_tipped
 
     @property
     def largest(self) -> float:
@@ -67,7 +70,7 @@ def handed_on(facts: Facts, error: float, slope: float, peak: float, got: Carrie
         carried.weights = error
     elif nature in GRADIENTS:
         carried.gradients, carried.is_from_gradient = max(error, _FADING * got.gradients), True
-        carried.inputs, carried.noise = _FADING * got.inputs, facts.arithmetic
+        carried.inputs, carried.noise, carried.has_tipped = _FADING * got.inputs, facts.arithmetic, got.has_tipped
     elif nature is Nature.METRIC:  # The backward pass starts from a loss, whatever its value.
         carried = Carried(got.inputs, coarsest=carried.coarsest, is_from_gradient=True)
     else:

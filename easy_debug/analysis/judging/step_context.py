@@ -7,6 +7,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from easy_debug.analysis.judging.budget import Allowance
 from easy_debug.analysis.judging.computed import Context
 from easy_debug.analysis.judging.facts import GRADIENTS, Facts, Nature
 from easy_debug.analysis.judging.holding import JUMP
@@ -176,6 +177,7 @@ class StepContext:
         carried = handed_on(
             facts, error, slope, peak, (self.incoming(pair) if difference.unequal else None) or _NOTHING
         )
+        carried.has_tipped |= has_passed and Allowance.KINKS in ruling.budget.parts
         if ruling.by_user:
             carried.coarsest = max(carried.coarsest, error)
         self._lineage.note(pair, carried)

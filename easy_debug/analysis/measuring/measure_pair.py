@@ -12,6 +12,9 @@ from easy_debug.schema.leaf import Leaf
 from easy_debug.tensors.difference import Advance, Basis, Bounds, Difference, measure
 from easy_debug.tensors.trees import numbers_as_array
 
+# So many noises may part two correct values.
+_ROUNDING = 3.0
+
 
 @dataclass(slots=True)
 class Task:
@@ -95,10 +98,15 @@ def badness(difference: Difference) -> tuple[int, float, int]:
     return difference.nonfinite, difference.distance, difference.unequal
 
 
+def _is_near_by_chance(closest: Difference, worst: Difference, noise: float) -> bool:
+    """Of a few ranks' own losses, one may lie within rounding of the whole batch's without being its replica."""
+    return closest.size == 1 and not closest.discrete and closest.error <= _ROUNDING * noise < worst.error
+
+
 def run_task(task: Task, advance: Advance | None = None) -> Result:
     """Find the fit that leaves the least error, and under it the replica that is worst."""
     best: tuple[int, float, int] | None = None
-    result = Result()
+    result, is_doubtful = Result(), False
     for number, (source, baseline) in enumerate(task.fits):
         give_up = best[1] if best and not best[0] else math.inf
         pairs = [(n, 0) for n in range(source.variants)] + [(0, n) for n in range(1, baseline.variants)]
@@ -110,9 +118,12 @@ def run_task(task: Task, advance: Advance | None = None) -> Result:
             closest = min(by_variants.values(), key=badness)
             # Estimates that cannot tell two fits apart must not prefer the one that says less.
             margin = 0.1 if closest.is_estimate else 1.0
-            if best is not None and badness(closest)[:2] >= (best[0], best[1] * margin):
+            worst = max(by_variants, key=lambda pair: badness(by_variants[pair]))
+            is_worse = best is not None and badness(closest)[:2] >= (best[0], best[1] * margin)
+            settles_doubt = is_doubtful and by_variants[worst].error <= _ROUNDING * task.good_enough
+            if is_worse and not settles_doubt:
                 continue
-            best, worst = badness(closest), max(by_variants, key=lambda pair: badness(by_variants[pair]))
+            best = badness(closest)
             if by_variants[worst].distance > give_up:
                 by_variants[worst] = difference_of(source, baseline, worst, task.bounds)
         except NoValueError as error:
@@ -121,6 +132,7 @@ def run_task(task: Task, advance: Advance | None = None) -> Result:
         except EasyDebugError as error:
             return Result(trouble=str(error), damaged=isinstance(error, DamagedError))
         result = Result(by_variants[worst], number, worst)
-        if closest.error <= task.good_enough:
+        is_doubtful = _is_near_by_chance(closest, by_variants[worst], task.good_enough)
+        if closest.error <= task.good_enough and not is_doubtful:
             break
     return result
