@@ -20,7 +20,8 @@ from easy_debug.analysis.judging import holding
 from easy_debug.analysis.judging.budget import Allowance, Budget
 from easy_debug.analysis.judging.judge import Judge
 
-_SEEDS = range(12)
+# Those whose runs are absent are skipped.
+_SEEDS = range(100)
 needed: Counter[Allowance] = Counter()
 largest: dict[Allowance, float] = {}
 

@@ -17,7 +17,7 @@ _NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 class Architecture(NamedTuple):
     build: Callable[[], Any]
     batch: Callable[[torch.Generator], dict[str, Tensor]]
-    # Whether the judge was developed without a look at it.
+    # Whether it is counted apart, since the allowances were not derived from it.
     is_held_out: bool = False
 
 
