@@ -19,6 +19,7 @@ import easy_debug as ed
 from easy_debug.analysis.judging import holding
 from easy_debug.analysis.judging.budget import Allowance, Budget
 from easy_debug.analysis.judging.judge import Judge
+from easy_debug.analysis.judging.step_context import StepContext
 
 # Those whose runs are absent are skipped.
 _SEEDS = range(100)
@@ -50,16 +51,31 @@ def noting_slope(
     return ruling
 
 
+def column(comparisons: list[dict[str, Path]]) -> dict[Allowance, str]:
+    needed.clear()
+    largest.clear()
+    with mock.patch.object(Judge, "rule", noting_rule), mock.patch.object(holding, "by_slope", noting_slope):
+        for runs in comparisons:
+            ed.compare_runs(**runs)
+    return {allowance: f"{largest[allowance]:.2g} ({count:,})" for allowance, count in needed.items()}
+
+
 def main(root: Path) -> None:
     trials = [trial for name in ARCHITECTURES for trial in correct_trials(name, _SEEDS)]
-    with mock.patch.object(Judge, "rule", noting_rule), mock.patch.object(holding, "by_slope", noting_slope):
-        for level in root.iterdir():
-            for _, job, baseline in trials:
-                if (level / job.folder).exists():
-                    ed.compare_runs(level / job.folder, level / baseline.folder)
-    print("| Allowance | Values that needed it | The most that it explained |\n|---|---|---|")
+    kept = [(level, job, baseline) for level in root.iterdir() for _, job, baseline in trials]
+    plain, with_third = [], []
+    for level, job, baseline in kept:
+        if (level / job.folder).exists():
+            plain.append({"source": level / job.folder, "baseline": level / baseline.folder})
+            if job.layout == "micro-batches":
+                with_third.append(plain[-1] | {"noise": level / job._replace(layout="fsdp2").folder})
+    columns = [column(plain), column(with_third)]
+    with mock.patch.object(StepContext, "incoming", lambda *_: None):
+        columns.append(column(plain))
+    print("The largest error that each allowance explained, and how many values needed it.\n")
+    print("| Allowance | As recorded | With --noise | With the producers withheld |\n|---|---|---|---|")
     for allowance in Allowance:
-        print(f"| {allowance.words} | {needed[allowance]:,} | {largest.get(allowance, 0):.2g} |")
+        print(f"| {allowance.words} | {' | '.join(cells.get(allowance, '') for cells in columns)} |")
 
 
 if __name__ == "__main__":
