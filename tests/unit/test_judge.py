@@ -346,3 +346,14 @@ def test_a_ranks_loss_that_equals_the_whole_batchs_by_chance_does_not_make_the_o
         process.record("output", "", half(np.array(parts[process.rank])))
 
     assert ed.compare_runs(build("parts", script, world=2), build("whole", script)).ok == is_ok
+
+
+@pytest.mark.parametrize("level", [Level.TENSOR, Level.FINGERPRINT])
+@pytest.mark.parametrize(("whole", "is_ok"), [(2.469, True), (2.8, False)])
+def test_ranks_losses_are_averaged_where_that_fits_better_than_either_of_them(level, whole, is_ok):
+    def script(process):
+        process.record("input", "", np.split(X, process.world)[process.rank], level=level)
+        loss = (2.391, 2.567)[process.rank] if process.world > 1 else whole
+        process.record("output", "", half(np.array(loss)), level=level)
+
+    assert ed.compare_runs(build("parts", script, world=2), build("whole", script)).ok == is_ok

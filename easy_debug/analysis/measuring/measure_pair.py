@@ -116,8 +116,8 @@ def run_task(task: Task, advance: Advance | None = None) -> Result:
                 for pair in pairs
             }
             closest = min(by_variants.values(), key=badness)
-            # Estimates that cannot tell two fits apart must not prefer the one that says less.
-            margin = 0.1 if closest.is_estimate else 1.0
+            # Estimates that cannot tell two fits apart must not prefer the one that says less. One number's is exact.
+            margin = 0.1 if closest.is_estimate and closest.size > 1 else 1.0
             worst = max(by_variants, key=lambda pair: badness(by_variants[pair]))
             is_worse = best is not None and badness(closest)[:2] >= (best[0], best[1] * margin)
             settles_doubt = is_doubtful and by_variants[worst].error <= _ROUNDING * task.good_enough
