@@ -268,6 +268,14 @@ def test_a_clamp_explains_nothing_unless_both_sides_clamp_their_own_terms_alike(
     assert wrong([terms, gradient._replace(source=off_by(0.05, gradient.source).clip(-0.01, 0.01))]) == ["a"]
 
 
+def test_a_layouts_own_factor_is_not_blamed_for_the_length_of_a_gradient_that_is_all_rounding():
+    # Ranks repeat the terms of the replicated parameters, and not those of the last.
+    rows = [row for name in "abcd" for row in (Row("local_grad", name, 2 * X), Row("grad", name, X))]
+    rounding = np.float32(1e-7) * values(48, seed=4), np.float32(1e-9) * values(48, seed=5)
+    rows += [Row("local_grad", "a.bias", *rounding), Row("grad", "a.bias", *rounding)]
+    assert not wrong(rows)
+
+
 # For each allowance: the steps of a correct run that needs it, and its flags.
 NEEDS = {
     Allowance.ARITHMETIC: ([chain(2e-5)], {}),

@@ -12,12 +12,12 @@ from easy_debug.analysis.matching.pair import Pair
 # coarsest noise, where compared weights account for the growth and where nothing does.
 _DRIFT, _DRIFT_WITH_WEIGHTS, _DRIFT_WITHOUT, _LEAST_DRIFT = 0.1, 1000, 30, 1e-6
 # An error like that of a forgotten factor of 2 is never called close, whatever came in.
-_HALVED = 0.45
+HALVED = 0.45
 
 
 def _ceiling(facts: Facts, ruling: Ruling, step: StepContext) -> float:
     if facts.nature not in FORWARD:
-        return _HALVED
+        return HALVED
     if ruling.by_user:
         return _DRIFT
     growth = _DRIFT_WITH_WEIGHTS if step.has_weights else _DRIFT_WITHOUT

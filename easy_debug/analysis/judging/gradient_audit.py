@@ -10,6 +10,7 @@ import math
 
 from easy_debug.analysis.findings.evidence import Test, Which
 from easy_debug.analysis.judging.computed import ROUNDINGS_OF_CLIPPING, Context
+from easy_debug.analysis.judging.drift import HALVED
 from easy_debug.analysis.judging.facts import Facts
 from easy_debug.analysis.judging.gradient_terms import GradientTerms
 from easy_debug.analysis.judging.ruling import Measurement, Ruling
@@ -40,7 +41,8 @@ class GradientAudit:
 
     def hold(self, ruling: Ruling, name: str, measured: Measurement, facts: Facts) -> None:
         """Fail a gradient whose length differs because of a factor that it alone has, on one side."""
-        stretch = math.hypot(1 + measured.difference.slope, measured.difference.scatter)
+        along, scatter = 1 + measured.difference.slope, measured.difference.scatter
+        stretch = math.hypot(along, scatter)
         if ruling.failed or abs(stretch - 1) < _LEAST_STRETCH:
             return
         source, baseline = (terms.excess(name) for terms in self._terms)
@@ -50,6 +52,9 @@ class GradientAudit:
         if 0 < 1 - source * baseline < ROUNDINGS_OF_CLIPPING * facts.storage:
             return
         # A layout may have factors of its own, as when ranks repeat a term. Those leave the gradient as it is.
-        if abs(stretch - source / baseline) < abs(stretch - 1):
+        factor = source / baseline
+        # One that is all rounding has any length, and is far from every multiple of the baseline.
+        is_multiple = math.hypot(along - factor, scatter) <= HALVED * abs(factor)
+        if is_multiple and abs(stretch - factor) < abs(stretch - 1):
             ruling.failed, ruling.found = Test.TERMS, source * baseline
             ruling.stray = Which.SOURCE if baseline == 1 else Which.BASELINE
