@@ -276,6 +276,15 @@ def test_a_layouts_own_factor_is_not_blamed_for_the_length_of_a_gradient_that_is
     assert not wrong(rows)
 
 
+def test_one_outlying_channel_is_no_drift_and_hides_no_wrong_scale_of_the_others():
+    def rows(others):
+        gradient = half(changed(others * VECTOR, 7, 0.6 * np.linalg.norm(VECTOR)))
+        return [Row("output", "a", off_by(0.025)), Row("grad", "a.gain", gradient, VECTOR, of=(0,))]
+
+    assert compare(rows(1.0), tolerance="^a$=0.03").verdict == "close"
+    assert wrong(rows(1.5), tolerance="^a$=0.03") == ["a.gain"]
+
+
 # For each allowance: the steps of a correct run that needs it, and its flags.
 NEEDS = {
     Allowance.ARITHMETIC: ([chain(2e-5)], {}),

@@ -107,19 +107,25 @@ def _allow_for_kinks(ruling: Ruling, measured: Measurement, facts: Facts, contex
         ruling.budget.allow(Allowance.KINKS, ruling.error)
 
 
-def _allow_for_outlying_channels(ruling: Ruling, measured: Measurement) -> None:
-    """Trained models have a few huge channels, in which a norm's gradient magnifies rounding by the root of its width."""
+def _allow_for_outlying_channels(ruling: Ruling, measured: Measurement) -> float | None:
+    """Trained models have a few huge channels, in which a norm's gradient magnifies rounding by the root of its width.
+
+    Return the error of the other channels, if they were seen and are within the limit.
+    """
     difference, size = measured.difference, measured.difference.size
     if not _FEWEST_CHANNELS <= size <= BLOCK or ruling.error > ruling.limit * math.sqrt(size) / 4:
-        return
+        return None
     if both := elements.some_elements(measured):
         rest = elements.distance_without_worst(*both, len(both[0]) // _CHANNELS_PER_OUTLIER)
-        has_outliers = rest * math.sqrt(size / len(both[0])) <= ruling.limit * difference.norm
-    else:
-        stats = measured.fit[1].leaf.stats
-        has_outliers = max(stats.max or 0, -(stats.min or 0)) > _OUTLIER * difference.norm
-    if has_outliers:
+        rest *= math.sqrt(size / len(both[0]))
+        if rest > ruling.limit * difference.norm:
+            return None
         ruling.budget.allow(Allowance.OUTLYING_CHANNELS, ruling.error)
+        return rest / (difference.norm or 1.0)
+    stats = measured.fit[1].leaf.stats
+    if max(stats.max or 0, -(stats.min or 0)) > _OUTLIER * difference.norm:
+        ruling.budget.allow(Allowance.OUTLYING_CHANNELS, ruling.error)
+    return None
 
 
 def rule(measured: Measurement, facts: Facts, context: Context) -> Ruling:
@@ -130,13 +136,15 @@ def rule(measured: Measurement, facts: Facts, context: Context) -> Ruling:
     if facts.nature not in GRADIENTS:
         holding.by_element(ruling, difference, max(context.got.peak, context.guessed.peak))
     elif ruling.failed and (context.got.largest or context.guessed.largest or context.got.has_unseen):
+        rest = None
         if facts.is_kinked or context.got.has_unseen_kink:
             _allow_for_kinks(ruling, measured, facts, context)
         if facts.nature is Nature.PARAMETER_GRADIENT and measured.dims == 1:
-            _allow_for_outlying_channels(ruling, measured)
+            rest = _allow_for_outlying_channels(ruling, measured)
             if context.got.has_tipped:  # A vector's terms cancel, and what a tipped element did to them does not.
                 ruling.budget.allow(Allowance.KINKS, GRADIENT_JUMP * context.got.gradients)
         ruling = holding.by_norm(difference, ruling.budget, context.scale)
+        ruling.without_outliers = rest
     if ruling.failed and context.shrinkage > 1:
         # A clamp shortens a gradient, and leaves the errors of its small elements as they were.
         magnified = math.sqrt(context.shrinkage**2 - 1) * ruling.limit / ruling.budget.margin

@@ -30,8 +30,9 @@ class Drift:
         self.since: int | None = None
 
     def watch(self, pair: Pair, facts: Facts, ruling: Ruling, step: StepContext) -> None:
-        # A rough estimate may be far too large.
-        error = ruling.error / ruling.budget.margin
+        # A few outlying channels hide no fault in the others, and a rough estimate may be far too large.
+        error = ruling.error if ruling.without_outliers is None else ruling.without_outliers
+        error /= ruling.budget.margin
         is_too_far = facts.nature in COMPUTED and not ruling.failed and error > _ceiling(facts, ruling, step)
         if (ruling.drifted or is_too_far) and not self.has_begun:
             self.has_begun, self.since = True, pair.step

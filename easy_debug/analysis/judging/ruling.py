@@ -35,6 +35,8 @@ class Ruling:
     budget: Budget = field(default_factory=Budget)
     # How many times its own size that is, where its terms cancel.
     cancellation: float = 1.0
+    # The error of the other channels, where a few outlying ones were allowed for.
+    without_outliers: float | None = None
     # Of a failed test of the slope, the terms or the update: what was found, the most that would have passed, and on which side.
     found: float = 0.0
     allowed: Budget | None = None
