@@ -91,8 +91,10 @@ def test_bfloat16_and_autocast_are_close_to_float32_and_another_activation_is_lo
         with recording(f"{precision}-{faulty}") as folder_of_run, ed.watch(model, optimizer):
             with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
                 loss = model(input_ids=tokens, labels=tokens).loss
-            loss.backward()
-            optimizer.step()
+            # The fault is in the forward pass, and a backward pass takes a minute on a CPU without bfloat16 units.
+            if not faulty:
+                loss.backward()
+                optimizer.step()
         return folder_of_run
 
     baseline = run("float32")
