@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -42,6 +43,14 @@ def fresh_job(tmp_path, monkeypatch):
     failures._warned.clear()
     for name in set(os.environ) - set(before) - {"PYTEST_CURRENT_TEST"}:
         del os.environ[name]
+
+
+@pytest.fixture
+def no_earlier_models():
+    """A dump looks at the process's live models. Frozen objects are out of its sight, and so are earlier tests'."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -16,6 +16,8 @@ import easy_debug as ed
 from easy_debug import easy_dump
 from easy_debug.easy_compare import compare_values
 
+pytestmark = pytest.mark.usefixtures("no_earlier_models")
+
 
 class Attention(nn.Module):
     """The gradient of its keys' bias is all rounding, and its ReLU is no module."""

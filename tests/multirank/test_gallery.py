@@ -19,6 +19,8 @@ FAULTY = gallery.fault_cases("faulty")
 CORRECT = gallery.fault_cases("correct") + [case for case in gallery.correct_cases() if case[2:] in KINDS]
 # Fingerprints share all but the last step of the judging, so a sample of the correct runs will do.
 SAMPLE = CORRECT[: len(FAULTS)] + CORRECT[len(FAULTS) :: 5]
+# Those that also run without recording: each layout at least once.
+PLAIN = [case for case in CORRECT if case in SAMPLE or case.precision == "float32"]
 
 LAYOUTS = [
     "no-sync",
@@ -34,7 +36,7 @@ LAYOUTS = [
 @pytest.fixture(scope="module")
 def roots(tmp_path_factory):
     roots = {level: str(tmp_path_factory.mktemp(str(level))) for level in ("tensor", "fingerprint", None)}
-    for level, cases in (("tensor", FAULTY + CORRECT), ("fingerprint", FAULTY + SAMPLE), (None, CORRECT)):
+    for level, cases in (("tensor", FAULTY + CORRECT), ("fingerprint", FAULTY + SAMPLE), (None, PLAIN)):
         gallery.record(roots[level], cases, level)
     return roots
 
@@ -68,9 +70,17 @@ def test_adapters_name_the_axes_of_a_ranks_groups(roots, name, groups):
     [("tensor", case) for case in CORRECT] + [("fingerprint", case) for case in SAMPLE],
     ids=lambda case: getattr(case, "folder", case),
 )
-def test_a_correct_run_is_quiet_and_recording_changed_no_bit(roots, level, case):
+def test_a_correct_run_is_quiet(roots, level, case):
     for report in gallery.reports(roots[level], case):
         assert gallery.is_quiet(report), report
+
+
+@pytest.mark.parametrize(
+    ("level", "case"),
+    [("tensor", case) for case in PLAIN] + [("fingerprint", case) for case in SAMPLE],
+    ids=lambda case: getattr(case, "folder", case),
+)
+def test_recording_changed_no_bit(roots, level, case):
     for rank in range(case.job.world):
         watched, plain = (
             Path(roots[its], f"{case.folder}.rank{rank}.weights").read_text() for its in (level, None)
