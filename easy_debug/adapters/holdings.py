@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from easy_debug.adapters import registry
+from easy_debug.adapters.interface import is_instance
 from easy_debug.device.isolation import unobserved
 
 
@@ -40,6 +41,20 @@ def left_to_other_ranks(optimizer: Any) -> set[int]:
     inner = {id(held) for each in _inner_optimizers(optimizer) for held in held_parameters(each)}
     listed = set(map(id, held_parameters(optimizer)))
     return listed - inner if listed & inner else set()
+
+
+def formula(optimizer: Any) -> tuple[str | None, bool]:
+    """Return which of torch's formulas the update follows, and whether the job's own code may add to it."""
+    is_sharding = is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
+    working = optimizer.optim if is_sharding else optimizer
+    known = (kind for kind in (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD) if isinstance(working, kind))
+    kind = next(known, None)
+    if kind is None:
+        return None, False
+    has_hooks = any(
+        each._optimizer_step_pre_hooks or each._optimizer_step_post_hooks for each in (optimizer, working)
+    )
+    return kind.__name__, has_hooks or type(working) is not kind
 
 
 def states(optimizer: Any) -> dict[int, dict[Any, Any]]:

@@ -49,6 +49,9 @@ class Stretch(NamedTuple):
     # Whether the holder is a copy, and not the parameter's own memory.
     is_master: bool = True
 
+    def held(self, name: str, tensor: Tensor) -> Held:
+        return Held(name, tensor, self.layout, None if isinstance(self.parameter, tuple) else self.parameter)
+
 
 class Sink(NamedTuple):
     """A tensor to which backward hands a parameter's gradient, if not to the parameter itself."""

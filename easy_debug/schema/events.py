@@ -79,6 +79,11 @@ class OptimizerFacts(Event, tag="optimizer"):
     groups: list[list[str]]
     # Of each group, the settings that are no numbers, such as `amsgrad`.
     flags: list[dict[str, Any]]
+    # Which of torch's SGD, Adam and AdamW makes the update, and whether a subclass or a hook may add to that.
+    formula: str | None = None
+    extended: bool = False
+    # The shapes of its parameters that no watched model has, and that have no gradient.
+    idle: list[tuple[int, ...]] = field(default_factory=list)
 
 
 class SettingsInForce(Event, tag="settings"):

@@ -107,6 +107,8 @@ class Leaf(Struct, omit_defaults=True, gc=False):
     sketch: str | None = None
     mask: Mask | None = None
     samples: str | None = None
+    # Of an update: the samples just before it, unless they are those that the step's `param` has.
+    before: str | None = None
     # Its number in the process. The leaves that it was computed from, and those that it may have been.
     id: int = 0
     producers: tuple[int, ...] = ()

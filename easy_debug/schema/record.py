@@ -88,6 +88,12 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     # Whether the module was in eval mode, and whether the parameter needs no gradient.
     eval_mode: bool = False
     frozen: bool = False
+    # Whether the module is a dropout or a batch norm, or hides one, so that its mode changes what it computes.
+    modal: bool = False
+    # Whether `generate()` drew random numbers.
+    sampled: bool = False
+    # The number of the optimizer that is stepping. A gradient has it only if that optimizer holds the parameter.
+    optimizer: int | None = None
     # The structure and the plain values of a call's arguments.
     arguments: dict[str, Any] | None = None
     # Whether a loss scaler skipped the step.

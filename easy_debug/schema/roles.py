@@ -25,6 +25,7 @@ class Role(str, Enum):
     GRAD = "grad"
     OPTIMIZER = "optimizer"
     OPTIMIZER_STATE = "optimizer_state"
+    UPDATE = "update"
     RESULT = "result"
     DUMP = "dump"
     OP = "op"
@@ -121,6 +122,7 @@ TRAITS = {
     Role.GRAD: replace(_WEIGHT, label="grad of ", part=StepPart.UPDATE, gradient=True),
     Role.OPTIMIZER: Traits("optimizer ", StepPart.UPDATE, replicated=True, reduced=True),
     Role.OPTIMIZER_STATE: replace(_WEIGHT, label="optimizer_state of ", part=StepPart.UPDATE, extra=True),
+    Role.UPDATE: Traits("update of ", StepPart.UPDATE, extra=True),
     Role.RESULT: replace(_WEIGHT, label="final ", part=StepPart.UPDATE, extra=True),
     Role.DUMP: Traits("", StepPart.ANY, replicated=True, freeform=True, flows=True, must_be_finite=True),
     Role.OP: Traits("op ", StepPart.ANY),

@@ -60,6 +60,7 @@ class Calls:
         record.call = site.calls[role] = site.calls.get(role, -1) + 1
         record.owner_type = site.type_name
         record.eval_mode = module is not None and not module.training
+        record.modal = site.is_modal and role is Role.OUTPUT
         return record
 
     def _values(self, site: ModuleSite, role: Role, values: list[Value]) -> list[Value]:

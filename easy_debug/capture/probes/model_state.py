@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 import torch
 from msgspec import structs
 
-from easy_debug.adapters.interface import Held, Pass
+from easy_debug.adapters.interface import Held, Pass, Stretch
 from easy_debug.adapters.model import ModelTree, join
 from easy_debug.adapters.registry import local_part
 from easy_debug.base.selection import pack_numbers
@@ -23,13 +23,13 @@ from easy_debug.schema.roles import Role
 
 
 @unobserved
-def _generators() -> dict[str, torch.Tensor]:
+def generators() -> dict[str, torch.Tensor]:
     return {"cpu": torch.get_rng_state(), **accelerator.generator_states()}
 
 
 @unobserved
-def _changed(before: dict[str, torch.Tensor]) -> list[str]:
-    after = _generators()
+def changed(before: dict[str, torch.Tensor]) -> list[str]:
+    after = generators()
     return [device for device, state in before.items() if not torch.equal(state, after[device])]
 
 
@@ -75,6 +75,7 @@ class ModelState:
         self._layouts: dict[int, Layout] = {}
         self._kinds: dict[str, type] = {}
         self._generators: dict[str, torch.Tensor] = {}
+        self._weights: dict[str, Record] = {}
 
     def full_name(self, name: str) -> str:
         return join(self.prefix, name)
@@ -98,18 +99,26 @@ class ModelState:
             )
 
     def before_forward(self) -> None:
-        self._generators = {} if self.facts.draws else _generators()
+        self._generators = {} if self.facts.draws else generators()
 
     def after_forward(self) -> bool:
         """Return whether this pass was the first to draw random numbers."""
         before, self._generators = self._generators, {}
-        drawn = _changed(before) if before else []
+        drawn = changed(before) if before else []
         if drawn:
             self.facts = structs.replace(self.facts, draws=drawn[-1])
         return bool(drawn)
 
     def layout_of(self, held: Held) -> Layout | None:
         return held.layout or self._layouts.get(id(held.tensor if held.parameter is None else held.parameter))
+
+    def layout_of_stretch(self, name: str, stretch: Stretch) -> Layout | None:
+        return self.layout_of(stretch.held(name, stretch.holder))
+
+    def samples_of(self, name: str) -> str | None:
+        """Return those of the weight with which this step's training began. The recorder must have been flushed."""
+        record = self._weights.get(name)
+        return record.leaves[0].samples if record and record.leaves else None
 
     def named(self, name: str, values: Iterable[Value], layout: Layout | None) -> Named:
         """Return the record of tensors that have a parameter's or a buffer's name and layout."""
@@ -143,11 +152,15 @@ class ModelState:
             descent = producers.weight(in_model)
             is_fixed = in_model is None or not in_model.requires_grad
             self.leaves.add([named.name, *self.facts.aliases.get(named.name, ())], descent.id, is_fixed)
-            self._records.put(template, named._replace(values=[named.values[0]._replace(descent=descent)]))
+            record = self._records.put(
+                template, named._replace(values=[named.values[0]._replace(descent=descent)])
+            )
+            if record and record.role is Role.PARAM and not record.is_eval:
+                self._weights[named.name] = record
 
     def record_generators(self, template: Record) -> None:
         if Role.RNG in self._records.roles:
-            values = [Value(device, state) for device, state in _generators().items()]
+            values = [Value(device, state) for device, state in generators().items()]
             self._records.put(template, Named(self.full_name("rng"), values))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
 from torch.nn import Module
 
 from easy_debug.adapters import registry
@@ -25,6 +26,7 @@ class ModuleSite:
     kind: type
     type_name: str
     is_root: bool
+    is_modal: bool = False
     hooks: list[hooks.Hook] = field(default_factory=list)
     # How often it was seen in this pass.
     calls: dict[Role, int] = field(default_factory=dict)
@@ -34,6 +36,15 @@ class ModuleSite:
     def unhook(self) -> None:
         while self.hooks:
             self.hooks.pop().remove()
+
+
+def _is_modal(module: Module) -> bool:
+    """Whether eval mode changes what it computes."""
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return module.p > 0
+    if isinstance(module, (nn.MultiheadAttention, nn.RNNBase)):
+        return module.dropout > 0
+    return isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
 
 
 # Each gets a site, and what torch gives a hook after the module.
@@ -110,6 +121,7 @@ class ModuleSites:
     def _hook(self, name: str, node: Node, target: Module, is_root: bool) -> ModuleSite:
         kind = type(node.core)
         site = ModuleSite(name, weakref.ref(target), kind, registry.class_name(kind), is_root)
+        site.is_modal = any(map(_is_modal, node.core.modules() if name in self.hidden else [node.core]))
         if is_root:
             on_model = functools.partial(self._on_model, site)
             site.hooks.append(hooks.before_module(target, "the model's state", on_model, first=True))

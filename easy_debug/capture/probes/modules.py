@@ -22,6 +22,7 @@ from easy_debug.capture.probes.module_sites import ModuleSites
 from easy_debug.capture.probes.optimizer import UpdateRecords
 from easy_debug.capture.probes.passes import Passes
 from easy_debug.capture.probes.step_records import StepRecords
+from easy_debug.capture.probes.updated_weights import UpdatedWeights
 from easy_debug.capture.probes.watched_step import WatchedStep
 from easy_debug.capture.probes.watcher import Watcher
 from easy_debug.capture.recording import lifetime
@@ -53,6 +54,7 @@ class ModelWatcher(Watcher):
         self._records = records = StepRecords(filters, phases, layouts)
         self.state = state = ModelState(self.prefix, records)
         self._updates = UpdateRecords(records, state)
+        self._updated = UpdatedWeights(records, state)
         self._final = final_weights.FinalWeights(records, state, self.model)
         self._is_closed = self._has_masters = False
         self._being_updated: list[Held] | None = None
@@ -173,10 +175,13 @@ class ModelWatcher(Watcher):
             self._updates.settings(update)
         if Role.OPTIMIZER_STATE in roles:
             self._updates.moments(update, stretches)
-        self._updates.tell_holdings(update, stretches)
+        self._updates.tell_holdings(update, stretches, claims.unclaimed)
+        if Role.UPDATE in roles:
+            self._updated.before_update(update, stretches)
         self._being_updated = tree.parameters() if Role.RESULT in roles else None
 
     def _on_updated(self) -> None:
         weights, self._being_updated = self._being_updated, None
         if weights is not None and self._step.is_still_on():
             self._final.note_update(weights, self._has_masters, self.sites)
+        guarded("the update", self._updated.after_update)

@@ -30,6 +30,12 @@ _numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _next_number = itertools.count()
 
 
+def number_of(optimizer: Any) -> int:
+    if optimizer not in _numbers:
+        _numbers[optimizer] = next(_next_number)
+    return _numbers[optimizer]
+
+
 def _unscaled(gradient: torch.Tensor, optimizer: Any) -> torch.Tensor:
     """A fused optimizer is handed gradients that still carry the loss scale."""
     scale = getattr(optimizer, "grad_scale", None)
@@ -38,7 +44,7 @@ def _unscaled(gradient: torch.Tensor, optimizer: Any) -> torch.Tensor:
     return gradient.detach() / (scale if is_ordinary(gradient) else float(scale))
 
 
-def _cut(stretch: Stretch, tensor: torch.Tensor) -> torch.Tensor:
+def cut(stretch: Stretch, tensor: torch.Tensor) -> torch.Tensor:
     """Return the parameter's part of a tensor that is laid out as the holder is."""
     if stretch.cut is None:
         return tensor
@@ -70,7 +76,7 @@ def _moments(stretch: Stretch, state: Mapping[Any, Any], is_shard: bool) -> Iter
         elif not (is_tensor and value.is_floating_point()):
             continue
         elif value.shape == holder.shape:
-            yield Value(str(key), _cut(stretch, value))
+            yield Value(str(key), cut(stretch, value))
         # Such as a factored moment, whose place in a shard nothing tells.
         elif value.dim() and value.numel() < holder.numel() and stretch.cut is None and not is_shard:
             yield Value(str(key), value)
@@ -82,11 +88,6 @@ class UpdateRecords:
     def __init__(self, records: StepRecords, state: ModelState):
         self._records, self._state = records, state
 
-    def _held(self, name: str, stretch: Stretch, tensor: torch.Tensor) -> Held:
-        return Held(
-            name, tensor, stretch.layout, None if isinstance(stretch.parameter, tuple) else stretch.parameter
-        )
-
     def _gradients(self, tree: ModelTree, stretches: dict[str, Stretch], only_held: bool) -> list[Held]:
         """A master's gradient is what the optimizer is given, whatever the parameter still has."""
         found = {held.name: held for held in tree.parameters(gradients=True)}
@@ -94,7 +95,7 @@ class UpdateRecords:
             found = {name: held for name, held in found.items() if name in stretches or held.parameter is None}
         for name, stretch in stretches.items():
             if stretch.holder.grad is not None and (stretch.is_master or name not in found):
-                found[name] = self._held(name, stretch, _cut(stretch, stretch.holder.grad))
+                found[name] = stretch.held(name, cut(stretch, stretch.holder.grad))
         return [found[held.name] for held in tree.parameters() if held.name in found]
 
     def gradients(
@@ -107,30 +108,33 @@ class UpdateRecords:
     ) -> None:
         """`terms` has the leaves of each parameter's local gradients."""
         template = structs.replace(self._records.new(Role.GRAD), skipped=update.skipped)
+        of_held = structs.replace(template, optimizer=number_of(update.optimizer))
         for held in self._gradients(tree, stretches, only_held):
             value = Value("", _unscaled(held.tensor, update.stepping), None, new_descent(terms.get(held.name, ())))
-            self._records.put(template, self._state.named(held.name, [value], self._state.layout_of(held)))
+            named = self._state.named(held.name, [value], self._state.layout_of(held))
+            self._records.put(of_held if held.name in stretches else template, named)
 
     def moments(self, update: Update, stretches: dict[str, Stretch]) -> None:
         template, states = self._records.new(Role.OPTIMIZER_STATE), holdings.states(update.stepping)
-        template.owner_type = type(update.optimizer).__name__
+        template.owner_type, template.optimizer = type(update.optimizer).__name__, number_of(update.optimizer)
         for name, stretch in stretches.items():
-            layout = self._state.layout_of(self._held(name, stretch, stretch.holder))
+            layout = self._state.layout_of_stretch(name, stretch)
             values = list(
                 _moments(stretch, states.get(id(stretch.holder), {}), isinstance(layout, (MeshShard, FlatShard)))
             )
             if stretch.is_master:
-                values.append(Value(MASTER, _cut(stretch, stretch.holder)))
+                values.append(Value(MASTER, cut(stretch, stretch.holder)))
             self._records.put(template, self._state.named(name, values, layout))
 
     def settings(self, update: Update) -> None:
         group = self._state.facts.groups.get(Axis.DATA)
-        template = structs.replace(self._records.new(Role.OPTIMIZER), owner_type=type(update.optimizer).__name__)
+        template = self._records.new(Role.OPTIMIZER)
+        template.owner_type, template.optimizer = type(update.optimizer).__name__, number_of(update.optimizer)
         values = list(_numeric_settings(update.groups))
         layout = None if group is None else Replicated(group=group)
         self._records.put(template, Named(self._state.full_name("optimizer"), values, None, layout))
 
-    def tell_holdings(self, update: Update, stretches: dict[str, Stretch]) -> None:
+    def tell_holdings(self, update: Update, stretches: dict[str, Stretch], strays: list[torch.Tensor]) -> None:
         """Say which parameters are in which group, whenever that is new. A step in parts tells of one part each."""
         session, optimizer, all_groups = self._records.session, update.optimizer, update.groups
         names: dict[int, list[str]] = {}
@@ -144,9 +148,11 @@ class UpdateRecords:
             {key: value for key, value in _options(group).items() if type(value) in (bool, str)}
             for group in all_groups
         ]
-        if optimizer not in _numbers:
-            _numbers[optimizer] = next(_next_number)
-        facts = OptimizerFacts(0, _numbers[optimizer], type(optimizer).__name__, self._state.prefix, groups, flags)
+        facts = OptimizerFacts(
+            0, number_of(optimizer), type(optimizer).__name__, self._state.prefix, groups, flags
+        )
+        facts.formula, facts.extended = holdings.formula(update.stepping)
+        facts.idle = [tuple(stray.shape) for stray in strays if stray.requires_grad and stray.grad is None]
         if session is not None and self._records.step is not None:
             session.say_once(structs.replace(facts, step=self._records.step), key=repr(facts))
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from easy_debug.adapters import registry
+from easy_debug.capture.probes import model_state
 from easy_debug.capture.probes.module_sites import ModuleSite, ModuleSites
 from easy_debug.capture.probes.step_records import Named
 from easy_debug.capture.probes.watched_step import WatchedStep
@@ -34,6 +35,8 @@ class Passes:
         self.step = make_step(self.sites)
         # How many calls of the model are under way: all, those that an adapter told of, and those of `generate`.
         self._depth = self._told = self._generating = 0
+        # Their states when `generate` was called.
+        self._generators: dict[str, torch.Tensor] = {}
 
     def catch_up(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         """Take a call that began before our hooks were there. Those of a module that it wraps will still run."""
@@ -144,6 +147,7 @@ class Passes:
         if id(module) in self.sites.names:
             if not (self._generating or self._told or (self._depth and self._calls_under_way())):
                 self._begin_pass(can_train=False, generates=True)
+                self._generators = model_state.generators() if self.step.is_still_on() else {}
             self._generating += 1
 
     def on_generated(self, module: torch.nn.Module, tokens: Any) -> None:
@@ -153,4 +157,5 @@ class Passes:
         is_wanted = isinstance(tokens, torch.Tensor) and Role.TOKENS in self.step.records.roles
         if is_wanted and not self._generating and self.step.is_on(self.step.clock.now()):
             template = self.step.calls.record_of_pass(Role.TOKENS)
+            template.sampled = bool(model_state.changed(self._generators))
             self.step.records.put(template, Named(self.step.state.full_name("generate"), [Value("", tokens)]))

@@ -90,12 +90,12 @@ class StepRecords:
         declared = () if role.traits.is_term else self._layouts
         return next((layout for pattern, layout in declared if pattern.search(named.name)), named.layout)
 
-    def put(self, template: Record, named: Named, exact: bool | None = None) -> bool:
-        """Return whether anything was recorded. Without `exact`, a large fingerprint gets no digest."""
+    def put(self, template: Record, named: Named, exact: bool | None = None) -> Record | None:
+        """Return the record, if one was made. Without `exact`, a large fingerprint gets no digest."""
         session, role = self.session, template.role
         values = self.admitted(named.name, named.values, named.kind)
         if not values or session is None:
-            return False
+            return None
         record = structs.replace(template, name=named.name, layout=self._declared(role, named), leaves=[])
         if exact is None:
             # Activations are compared across ranks, and so need a digest, only if they are the batch or were declared.
@@ -105,4 +105,4 @@ class StepRecords:
         session.recorder.put(draft, now=raises)
         if raises:
             raise_if_harmful(record, session.me.rank)
-        return True
+        return record

@@ -8,6 +8,7 @@ import numpy as np
 
 from easy_debug.base.selection import Selection, selects
 from easy_debug.schema.record import Record
+from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import START, STEP, STOP, Index
 from easy_debug.store.runs.loose_files import LooseIndex
 from easy_debug.store.runs.run import Run
@@ -66,7 +67,14 @@ class StepReader:
         return current
 
     def read(self, step: int) -> Iterator[tuple[Index, list[Record]]]:
-        """Yield each writer's records, of the newest attempt that has the step."""
+        """Yield each writer's records, of the newest attempt that has the step.
+
+        Those of updates are left out: they hold only samples, which no comparison can use.
+        """
+        for index, records in self.read_with_updates(step):
+            yield index, [record for record in records if record.role is not Role.UPDATE]
+
+    def read_with_updates(self, step: int) -> Iterator[tuple[Index, list[Record]]]:
         if self._last_in_window is None or step > self._last_in_window:
             self._fill(step)
         writers = self._window.pop(step, [])

@@ -1,0 +1,67 @@
+"""Records what an optimizer's step itself did to the weights, apart from what the job does before and after."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from easy_debug.adapters import holdings
+from easy_debug.adapters.interface import Stretch
+from easy_debug.capture.probes.model_state import ModelState
+from easy_debug.capture.probes.optimizer import cut, number_of
+from easy_debug.capture.probes.step_records import Named, StepRecords
+from easy_debug.capture.recording.recorder import Draft, Value
+from easy_debug.capture.runtime.clock import Update
+from easy_debug.capture.summaries.sampled import Sampled
+from easy_debug.schema.levels import Level
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import Role
+
+
+class UpdatedWeights:
+    def __init__(self, records: StepRecords, state: ModelState):
+        self._records, self._state = records, state
+        self.forget()
+
+    def forget(self) -> None:
+        self._record: Record | None = None
+        self._weights: list[Named] = []
+        self._before = Sampled()
+
+    def before_update(self, update: Update, stretches: Mapping[str, Stretch]) -> None:
+        """Call it for each part of a step."""
+        if update.is_first:
+            self.forget()
+            self._record = self._records.new(Role.UPDATE)
+            self._record.optimizer, self._record.skipped = number_of(update.optimizer), update.skipped
+            self._record.owner_type, self._record.level = type(update.optimizer).__name__, Level.FINGERPRINT
+        has_formula = holdings.formula(update.stepping)[0] is not None
+        for name, stretch in () if update.skipped else stretches.items():
+            if stretch.holder.grad is None:
+                continue
+            value = Value("", cut(stretch, stretch.holder))
+            named = self._state.named(name, [value], self._state.layout_of_stretch(name, stretch))
+            if self._records.admitted(named.name, named.values, named.kind):
+                self._weights.append(named)
+                if has_formula:
+                    _add(self._before, named)
+
+    def after_update(self) -> None:
+        record, weights, before, session = self._record, self._weights, self._before, self._records.session
+        self.forget()
+        if record is None or session is None:
+            return
+        after = Sampled()
+        for named in weights:
+            _add(after, named)
+        # The step's end waits for an accelerator anyway.
+        session.recorder.flush()
+        earlier, leaves = before.leaves(), after.leaves()
+        for name, leaf in leaves.items():
+            if name in earlier and earlier[name].samples != self._state.samples_of(name):
+                leaf.before = earlier[name].samples
+        record.leaves = list(leaves.values())
+        session.recorder.put(Draft(record))
+
+
+def _add(sampled: Sampled, named: Named) -> None:
+    sampled.add(named.name, named.values[0].content, named.values[0].layout)
