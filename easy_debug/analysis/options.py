@@ -87,6 +87,7 @@ class _NamesMet:
 @dataclass(frozen=True)
 class Options:
     exact: bool = False
+    strict: bool = False
     bounds: Bounds | None = None
     tolerances: ByPattern = ()
     steps: Selection | None = None
@@ -114,6 +115,7 @@ class Options:
         cls,
         *,
         exact: bool = False,
+        strict: bool = False,
         rtol: float | None = None,
         atol: float | None = None,
         tolerance: Any = None,
@@ -139,6 +141,7 @@ class Options:
             raise EasyDebugError(f"--workers {workers} is too few; give 1 or more")
         options = cls(
             exact=exact,
+            strict=strict,
             bounds=bounds,
             tolerances=_by_pattern(tolerance, "--tolerance PATTERN=ERROR", _tolerance),
             steps=Selection.of(steps),

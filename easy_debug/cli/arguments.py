@@ -66,6 +66,7 @@ def _judging(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="silence a rule, or only for names that match; see explain",
     )
+    parser.add_argument("--strict", action="store_true", help="count suspicions as findings")
     parser.add_argument("--workers", type=int, metavar="N", help="use N of this machine's cores")
     parser.add_argument("--dask", metavar="ADDRESS", help="use the Dask cluster with this scheduler")
     parser.add_argument("--detailed", action="store_true", help="list every difference and warning")

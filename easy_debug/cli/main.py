@@ -29,6 +29,7 @@ def _fail(message: str, as_json: bool) -> int:
             "first_inexact": None,
             "notes": [],
             "checks": [],
+            "suspicions": [],
             "filters": {},
         }
         print(json.dumps(empty | {"summary": message, "warnings": [message]} | rest))

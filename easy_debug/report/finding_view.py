@@ -13,7 +13,7 @@ from easy_debug.analysis.findings.evidence import Allowed
 from easy_debug.analysis.findings.finding import Finding
 from easy_debug.analysis.findings.position import Tier
 from easy_debug.base.selection import name_ranks
-from easy_debug.report.wording import budgets, collectives, differences, dispatch, nonfinite, ranks, runs  # noqa: F401
+from easy_debug.report.wording import budgets, collectives, differences, dispatch, nonfinite, ranks, runs, training  # noqa: F401
 
 _JSON_FIELDS = (
     "code",

@@ -25,6 +25,7 @@ class Report:
     def __init__(self, outcome: Outcome, detailed: bool = False):
         self._outcome, self._detailed = outcome, detailed
         self._findings = [FindingView(finding, outcome.has_many_ranks) for finding in outcome.findings]
+        self._suspicions = [FindingView(finding, outcome.has_many_ranks) for finding in outcome.suspicions]
 
     @property
     def verdict(self) -> str:
@@ -46,6 +47,11 @@ class Report:
     def findings(self) -> list[FindingView]:
         """Consequences of an earlier finding are only counted, unless the report is detailed."""
         return [finding for finding in self._findings if self._detailed or not finding.consequence]
+
+    @property
+    def suspicions(self) -> list[FindingView]:
+        """What may be wrong, and may be meant. These leave the verdict alone."""
+        return list(self._suspicions)
 
     @property
     def first(self) -> FindingView | None:
@@ -87,6 +93,7 @@ class Report:
             "compared": self.compared,
             "first": findings[0] if findings else None,
             "findings": findings,
+            "suspicions": [suspicion.to_json() for suspicion in self._suspicions],
             "warnings": warnings,
             "differences": outcome.total_findings,
             "first_inexact": outcome.inexact,

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Iterator
 
 from easy_debug.analysis.engine.check_rule import CheckRule
+from easy_debug.analysis.engine.law_rule import LawRule
 from easy_debug.analysis.engine.registry import all_rules, rule_named
 from easy_debug.analysis.engine.rule import ANY_ROLE, Rule
+from easy_debug.analysis.findings.finding import Kind
 from easy_debug.schema.roles import Role
 
 _WIDTH = 100
@@ -37,9 +40,21 @@ def list_rules() -> str:
     )
 
 
+def _twins(rule: type[LawRule], indent: int) -> Iterator[str]:
+    for label, code in (("Faulty", rule.faulty), ("Correct", rule.correct)):
+        yield ""
+        yield f"  {label}".ljust(indent) + textwrap.indent(code, " " * indent).lstrip()
+    yield ""
+    yield _beside(
+        "  To run both", f"python distributed/gallery.py {rule.code} [--twin], in the project's folder", indent
+    )
+
+
 def explain_rule(code: str) -> str:
     rule = rule_named(code)
     gives = "a warning" if rule.kind is None else f"a finding of kind {rule.kind.value}"
+    if issubclass(rule, LawRule):
+        gives = f"{rule.gives}; of kind {Kind.TRAINING.value}"
     phases = (
         "any"
         if rule.roles == ANY_ROLE
@@ -59,5 +74,6 @@ def explain_rule(code: str) -> str:
             _beside(f"{code}:", rule.summary, len(code) + 2),
             "",
             *(_beside(f"  {label}", text, indent) for label, text in rows.items()),
+            *(_twins(rule, indent) if issubclass(rule, LawRule) else ()),
         ]
     )

@@ -7,16 +7,30 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from easy_debug.analysis.engine.registry import rule_named
 from easy_debug.analysis.findings.outcome import Outcome, Status, Verdict
 from easy_debug.analysis.options import as_flags
 from easy_debug.base.text import count, escape, shorten, some
 from easy_debug.report.finding_view import FindingView
-from easy_debug.report.wording import budgets
+from easy_debug.report.wording import budgets, training
 
 _COLOURS = {Verdict.IDENTICAL: "32", Verdict.CLOSE: "32", Verdict.DIFFERENT: "31", Verdict.INCONCLUSIVE: "33"}
-_SHOWN_WARNINGS = 5
+_SHOWN_WARNINGS, _SHOWN_SUSPICIONS = 5, 3
 _LONGEST_LINE, _LONGEST_REASON = 440, 80
 Findings = Sequence[FindingView]
+
+
+def lead_word(outcome: Outcome) -> str:
+    """A check compares with nothing, so it has words of its own."""
+    if not outcome.is_check or outcome.verdict is Verdict.INCONCLUSIVE:
+        return outcome.verdict.value.upper()
+    if not outcome.findings:
+        return "OK"
+    return rule_named(outcome.findings[0].code).lead_word
+
+
+def suspicions(outcome: Outcome) -> list[FindingView]:
+    return [FindingView(finding, outcome.has_many_ranks) for finding in outcome.suspicions]
 
 
 def summary(outcome: Outcome, findings: Findings) -> str:
@@ -25,6 +39,8 @@ def summary(outcome: Outcome, findings: Findings) -> str:
         return findings[0].headline
     if outcome.verdict is Verdict.INCONCLUSIVE:
         return outcome.unjudged[0] if outcome.unjudged else "nothing was compared"
+    if outcome.suspicions:
+        return f"{_why_it_passes(outcome)}, but {count(len(outcome.suspicions), 'suspicion')}"
     if outcome.shared_nonfinite is None:
         return _why_it_passes(outcome)
     place, step, is_nan = outcome.shared_nonfinite
@@ -81,6 +97,11 @@ def notes(outcome: Outcome) -> list[str]:
     return lines
 
 
+def ledger(outcome: Outcome) -> list[str]:
+    """Return one line on what became of the gradients, or none."""
+    return [training.factor(*outcome.gradient_factor)] if outcome.gradient_factor else []
+
+
 def footer(outcome: Outcome) -> str:
     return f"{count(outcome.compared, 'value')} compared {outcome.scope}".rstrip()
 
@@ -113,6 +134,20 @@ def _all_findings(outcome: Outcome, findings: Findings, detailed: bool) -> Itera
         yield from ("", line)
 
 
+def _suspicions(outcome: Outcome, detailed: bool) -> Iterator[str]:
+    """Beside a finding, each gets one line."""
+    found = suspicions(outcome)
+    shown = found if detailed else found[:_SHOWN_SUSPICIONS]
+    for number, suspicion in enumerate(shown):
+        is_brief = not detailed and bool(outcome.findings or number)
+        if not number or not is_brief or (number == 1 and not outcome.findings):
+            yield ""
+        yield f"suspicion: {suspicion.headline}" + (f"   [{suspicion.code}]" if is_brief else "")
+        yield from () if is_brief else (f"  {line}" for line in _finding_lines(suspicion, detailed))
+    if len(found) > len(shown):
+        yield f"{count(len(found) - len(shown), 'more suspicion')} (--detailed lists them)"
+
+
 def _warnings(warnings: list[str], detailed: bool) -> Iterator[str]:
     shown = warnings if detailed else warnings[:_SHOWN_WARNINGS]
     if shown:
@@ -132,17 +167,18 @@ def _body(outcome: Outcome, findings: Findings, detailed: bool) -> Iterator[str]
             when = "" if step is None else f" at step {step}"
             yield f"  nearest to its limit: {place or 'the value'}{when}, with a relative error of {error:.2g}"
             yield f"  {budgets.describe(allowed)}"
+    yield from _suspicions(outcome, detailed)
     # Without a finding, the first of these is the summary.
     unjudged = outcome.unjudged if findings else outcome.unjudged[1:]
     yield from _warnings([*unjudged, *outcome.warnings], detailed)
-    yield from ("", *notes(outcome), *skipped(outcome), footer(outcome))
+    yield from ("", *notes(outcome), *ledger(outcome), *skipped(outcome), footer(outcome))
 
 
 def render(outcome: Outcome, findings: Findings, detailed: bool = False, colour: bool = False) -> str:
     def safe(line: str) -> str:
         return escape(line if detailed else shorten(line, _LONGEST_LINE))
 
-    verdict = outcome.verdict.value.upper()
+    verdict = lead_word(outcome)
     if colour:
         verdict = f"\x1b[1;{_COLOURS[outcome.verdict]}m{verdict}\x1b[0m"
     top = "  ".join(filter(None, (verdict, safe(summary(outcome, findings)), safe(filters(outcome)))))

@@ -109,6 +109,9 @@ class Leaf(Struct, omit_defaults=True, gc=False):
     samples: str | None = None
     # Of an update: the samples just before it, unless they are those that the step's `param` has.
     before: str | None = None
+    # And whether the optimizer had no state for the weight before it, and has none after it.
+    fresh: bool = False
+    stateless: bool = False
     # Its number in the process. The leaves that it was computed from, and those that it may have been.
     id: int = 0
     producers: tuple[int, ...] = ()

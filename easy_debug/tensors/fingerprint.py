@@ -25,6 +25,8 @@ LINE = 1024
 DIGEST_PREFIX = "w"
 SHAPE = (WIDTH + 1, WIDTH + 1)
 _FULL_TEXT = len(base64.b64encode(bytes(4 * math.prod(SHAPE) + 4)))
+# The CRC-32 of any bytes that are followed by their own.
+_CRC_RESIDUE = 0x2144DF1C
 Change = Callable[[np.ndarray], np.ndarray]
 
 
@@ -89,15 +91,18 @@ def encode_numbers(values: np.ndarray, code: str) -> str:
     return base64.b64encode(data + zlib.crc32(data).to_bytes(4, "little")).decode()
 
 
-def decode_numbers(text: str | None, code: str, count: int) -> np.ndarray:
+def checked_bytes(text: str | None, size: int) -> bytes:
     try:
         data = binascii.a2b_base64(text or "")
     except ValueError:
         data = b""
-    is_whole = len(data) == np.dtype(code).itemsize * count + 4
-    if not is_whole or zlib.crc32(data[:-4]) != int.from_bytes(data[-4:], "little"):
+    if len(data) != size + 4 or zlib.crc32(data) != _CRC_RESIDUE:
         raise DamagedError("a fingerprint in the index fails its CRC")
-    return np.frombuffer(data[:-4], code).astype(np.float64)
+    return data[:-4]
+
+
+def decode_numbers(text: str | None, code: str, count: int) -> np.ndarray:
+    return np.frombuffer(checked_bytes(text, np.dtype(code).itemsize * count), code).astype(np.float64)
 
 
 def decode_scaled(text: str | None) -> np.ndarray:

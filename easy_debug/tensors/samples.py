@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +82,19 @@ def take(leaf: Leaf, dense: Dense) -> str:
     # `take` is quicker, but would first copy a strided array.
     raw = dense.raw.take(where) if dense.raw.flags.c_contiguous else dense.raw.flat[where]
     return encode(leaf, dtypes.decode(raw, dense.dtype))
+
+
+def values(leaves: Sequence[Leaf]) -> np.ndarray:
+    """Return the samples of several leaves, one after another."""
+    if len({leaf.dtype == "float64" for leaf in leaves}) > 1:
+        return np.concatenate([decode(leaf)[1] for leaf in leaves])
+    code = _code(leaves[0])
+    size = np.dtype(code).itemsize
+    parts = [
+        fingerprint.checked_bytes(leaf.samples, size * len(positions(leaf.shape, leaf.layout).in_whole))
+        for leaf in leaves
+    ]
+    return np.frombuffer(b"".join(parts), code).astype(np.float64)
 
 
 def decode(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:

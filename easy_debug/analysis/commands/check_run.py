@@ -5,11 +5,13 @@ from __future__ import annotations
 from easy_debug.analysis.commands.collector import without_collector
 from easy_debug.analysis.engine import registry
 from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
+from easy_debug.analysis.engine.law_rule import LawRule
 from easy_debug.analysis.engine.rule import ANY_ROLE
 from easy_debug.analysis.executors import Mapper, mapper
 from easy_debug.analysis.findings.charts import Charts, LastCalls, State
 from easy_debug.analysis.findings.finding import Kind
 from easy_debug.analysis.findings.outcome import Outcome
+from easy_debug.analysis.laws.process_step import ProcessStep
 from easy_debug.analysis.matching import environments
 from easy_debug.analysis.matching.collectives import RankLog
 from easy_debug.analysis.matching.ranks import RankMatcher
@@ -20,7 +22,10 @@ from easy_debug.analysis.timeline.file_integrity import FileIntegrity
 from easy_debug.base.progress import progress
 from easy_debug.base.selection import Selection, name_numbers, name_ranks, selects
 from easy_debug.base.text import count, some
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import Role
 from easy_debug.store.runs import collective_log, lost_files
+from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.locate import local_names
 from easy_debug.store.runs.run import Run
 from easy_debug.store.runs.step_reader import StepReader
@@ -55,7 +60,7 @@ class _Examination:
         self.run, self.options, self.everything = run, options, everything
         self.steps = [step for step in run.steps_with_extras if selects(options.steps, step)]
         charts = Charts(self.steps, max(run.world_size, run.ranks[-1] + 1))
-        self.outcome = Outcome(has_many_ranks=run.world_size > 1, charts=charts)
+        self.outcome = Outcome(has_many_ranks=run.world_size > 1, is_check=everything, charts=charts)
         self.outcome.adapter_failure = completeness.adapter_failure(run)
         completeness.report_lost_indexes(run, self.outcome)
         self.check = Check(run, options, self.outcome)
@@ -70,10 +75,24 @@ class _Examination:
             if issubclass(rule, CheckRule) and (everything or rule.across_ranks)
         ]
         self.takers = [rule for rule in self.rules if type(rule).take is not CheckRule.take]
+        self.laws = [rule for rule in self.rules if isinstance(rule, LawRule)]
+        self._last_steps: dict[Index, int] = {}
+
+    def _show_laws(self, index: Index, number: int, records: list[Record]) -> None:
+        if not self.laws or index.worker is not None:
+            return
+        process = ProcessStep(index, number, records, follows=self._last_steps.get(index) == number - 1)
+        self._last_steps[index] = number
+        for study in self.check.studies.values():
+            study.take(process)
+        for law in self.laws:
+            law.observe(process)
 
     def step(self, number: int, run_tasks: Mapper) -> None:
         step = Step(self.check, number)
-        for index, records in self.reader.read(number):
+        for index, records in self.reader.read_with_updates(number):
+            self._show_laws(index, number, records)
+            records = [record for record in records if record.role is not Role.UPDATE]
             self.files.take(index, records)
             step.order.take(index, records)
             records = self.check.select(records)
@@ -89,6 +108,8 @@ class _Examination:
         self.outcome.compared += len(step.matched.groups)
         for spot, ranks, cause in step.matched.gaps:
             self.outcome.cannot_judge(f"{spot.place} was not recorded on {name_ranks(ranks)}: {cause}")
+        for study in self.check.studies.values():
+            study.end_step()
         for rule in self.rules:
             rule.visit(step)
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Protocol, TypeVar
 
 from easy_debug.analysis.engine.rule import Rule
 from easy_debug.analysis.findings.finding import Cause, Finding
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.findings.position import Moment, Position
 from easy_debug.analysis.findings.rank_and_ignore import Ranking
+from easy_debug.analysis.laws.process_step import ProcessStep
 from easy_debug.analysis.matching.collectives import Collectives, Meeting
 from easy_debug.analysis.matching.ranks import MatchedRanks
 from easy_debug.analysis.matching.reread_records import Spot, Witnesses
@@ -27,6 +28,19 @@ from easy_debug.store.runs.step_reader import StepReader
 from easy_debug.store.runs.stored_record import StoredRecord
 
 
+class Study(Protocol):
+    """What several laws need worked out of each step."""
+
+    def __init__(self, run: Run, options: Options): ...
+
+    def take(self, process: ProcessStep) -> None: ...
+
+    def end_step(self) -> None: ...
+
+
+SomeStudy = TypeVar("SomeStudy", bound=Study)
+
+
 class Check:
     """One run that is being checked."""
 
@@ -40,6 +54,14 @@ class Check:
         self.roles: set[Role] = set()
         # The names of which the filters have let any leaf through.
         self._admitted: set[str] = set()
+        # In the order in which they are shown a step.
+        self.studies: dict[type, Study] = {}
+
+    def study(self, kind: type[SomeStudy]) -> SomeStudy:
+        """Return the one of this kind that all rules share."""
+        if kind not in self.studies:
+            self.studies[kind] = kind(self.run, self.options)
+        return self.studies[kind]  # type: ignore[return-value]
 
     def select(self, records: list[Record]) -> list[Record]:
         selected = self.options.select(records)

@@ -44,7 +44,7 @@ def refuse_unknown_codes(options: Options) -> None:
 
 
 def _checked(rule: Rule, ranking: Ranking) -> Checked:
-    if ranking.count(rule.code) or (rule.kind is None and rule.has_warned):
+    if ranking.count(rule.code) or ranking.suspects(rule.code) or (rule.kind is None and rule.has_warned):
         return Checked(rule.code, Status.FAILED)
     reason = rule.why_skipped()
     return Checked(rule.code, Status.SKIPPED if reason else Status.PASSED, reason, rule.can_apply())

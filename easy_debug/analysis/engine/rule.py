@@ -34,6 +34,8 @@ class Rule:
     # The report fills in {place}, {name}, {ranks} and {step}. {where} is " on rank 1 at step 2", as far as
     # that applies. Some evidence has a headline of its own, which is then used instead.
     headline: ClassVar[str] = "{place} is wrong{where}"
+    # What a report of `check` begins with, if its first finding is this rule's.
+    lead_word: ClassVar[str] = "FAULT"
     # The last line of each finding.
     advice: ClassVar[str] = ""
 

@@ -22,6 +22,7 @@ class Kind(str, Enum):
     REPLICA = "replica"
     DUPLICATE = "duplicate"
     MISSING = "missing"
+    TRAINING = "training"
 
 
 class Cause(str, Enum):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from easy_debug.analysis.findings.charts import Charts
 from easy_debug.analysis.findings.evidence import Allowed
 from easy_debug.analysis.findings.finding import Finding
+from easy_debug.analysis.findings.training import Factor
 
 _MOST_WARNINGS = 1000
 
@@ -61,6 +62,12 @@ class Outcome:
     # The first ones, in their order, and how many there are in all.
     findings: list[Finding] = field(default_factory=list)
     total_findings: int = 0
+    # What may be wrong, and may be meant. It leaves the verdict alone.
+    suspicions: list[Finding] = field(default_factory=list)
+    # Whether this is a check of one run, and no comparison.
+    is_check: bool = False
+    # The least and the most that the sum of what backward made was multiplied by.
+    gradient_factor: tuple[Factor, Factor] | None = None
     # How many findings of each rule --ignore silenced, and how many the filters left out.
     ignored: Counter[str] = field(default_factory=Counter)
     filtered: Counter[str] = field(default_factory=Counter)

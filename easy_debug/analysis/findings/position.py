@@ -10,13 +10,15 @@ class Tier(IntEnum):
     """How likely a finding is to be the news. Time orders findings only within a tier."""
 
     FAULT = 0
+    # A flaw that the job has all along, and that explains no later fault.
+    STANDING = 1
     # An absence that has an explanation: the job was resumed, or a rank left early.
-    EXPECTED_ABSENCE = 1
+    EXPECTED_ABSENCE = 2
     # A value that the job's training need not rest on, such as a metric or a timing.
-    INCIDENTAL = 2
+    INCIDENTAL = 3
     # An undeclared value on which ranks never agreed, so that it may be meant to differ.
-    NEVER_AGREED = 3
-    NEVER_AGREED_NOR_MOST = 4
+    NEVER_AGREED = 4
+    NEVER_AGREED_NOR_MOST = 5
 
 
 class Moment(IntEnum):

@@ -31,6 +31,7 @@ class Ranking:
     def __init__(self, options: Options, outcome: Outcome):
         self._options, self._outcome = options, outcome
         self._kept: list[Finding] = []
+        self._suspicions: list[Finding] = []
         self._counts: Counter[str] = Counter()
         # Silenced findings count here, since what comes after one is still not the first.
         self._earliest: dict[str, Position] = {}
@@ -50,6 +51,22 @@ class Ranking:
         if len(self._kept) >= 2 * MAX_FINDINGS:
             self._sort()
         return True
+
+    def suspect(self, finding: Finding) -> bool:
+        """Return False if --ignore silences it."""
+        if self._options.strict:
+            return self.add(finding)
+        if self._options.ignores(finding.code, finding.site.name, finding.leaf):
+            return False
+        self._suspicions.append(finding)
+        return True
+
+    def suspects(self, code: str) -> bool:
+        return any(finding.code == code for finding in self._suspicions)
+
+    @property
+    def has_findings(self) -> bool:
+        return bool(self._kept)
 
     def count(self, *codes: str) -> int:
         """Return how many findings these rules have made that will be reported."""
@@ -71,3 +88,4 @@ class Ranking:
             finding.is_consequence = cause is not None and not _stands_beside(finding, cause)
             firsts.setdefault(finding.code, finding)
         self._outcome.findings, self._outcome.total_findings = self._kept, self._counts.total()
+        self._outcome.suspicions = sorted(self._suspicions, key=_rank)

@@ -23,6 +23,8 @@ class Move(NamedTuple):
     by: np.ndarray
     # What it would be if none of its terms cancelled, which sets its rounding.
     size: np.ndarray
+    # The moments that it leaves, each as its value and that value's size.
+    moments: Mapping[str, Move] = {}
 
 
 Settings = Mapping[str, float]
@@ -41,7 +43,8 @@ def _sgd(given: Given, settings: Settings, nesterov: bool) -> Move:
     velocity = gradient
     if momentum and (before := given.state.get("momentum_buffer")) is not None:
         velocity, size = momentum * before + (1 - settings["dampening"]) * gradient, size + np.abs(before)
-    return Move(-rate * (gradient + momentum * velocity if nesterov else velocity), rate * size * (1 + nesterov))
+    move = -rate * (gradient + momentum * velocity if nesterov else velocity)
+    return Move(move, rate * size * (1 + nesterov), {"momentum_buffer": Move(velocity, size)} if momentum else {})
 
 
 def _adam(given: Given, settings: Settings, decoupled: bool) -> Move:
@@ -52,13 +55,23 @@ def _adam(given: Given, settings: Settings, decoupled: bool) -> Move:
         mean, square = state["exp_avg"], state["exp_avg_sq"]  # type: ignore[assignment]
         step += float(state[STEP_COUNTER][0]) if STEP_COUNTER in state else settings[STEP_COUNTER]
     squares = second * square + (1 - second) * gradient**2
+    means = Move(first * mean + (1 - first) * gradient, first * np.abs(mean) + (1 - first) * size)
+    moments = {"exp_avg": means, "exp_avg_sq": Move(squares, second * square + (1 - second) * size**2)}
     if "max_exp_avg_sq" in state:
         squares = np.maximum(squares, state["max_exp_avg_sq"])
+        moments["max_exp_avg_sq"] = Move(squares, np.maximum(squares, moments["exp_avg_sq"].size))
     factor = rate / (1 - first**step) / (np.sqrt(squares / (1 - second**step)) + settings["eps"])
-    move = -factor * (first * mean + (1 - first) * gradient)
+    move = -factor * means.by
     if decoupled:
         move -= rate * settings.get("weight_decay", 0.0) * given.weight
-    return Move(move, factor * (first * np.abs(mean) + (1 - first) * size))
+    return Move(move, factor * means.size, moments)
+
+
+def formula_of(name: str, flags: Mapping[str, object]) -> Formula:
+    """Take the name of one of torch's three classes, and a group's settings that are no numbers."""
+    if name == "SGD":
+        return partial(_sgd, nesterov=bool(flags.get("nesterov")))
+    return partial(_adam, decoupled=name == "AdamW" or bool(flags.get("decoupled_weight_decay")))
 
 
 FORMULAS: list[Formula] = [

@@ -38,6 +38,7 @@ def _awaited_by(ranks: set[int], waits: dict[int, Wait]) -> set[int]:
 
 class Hang(CheckRule):
     code = "hang"
+    lead_word = "HANG"
     kind = Kind.COLLECTIVE
     roles = frozenset({Role.COLLECTIVE})
     summary = "Ranks wait in a collective for one that never comes, or for each other."

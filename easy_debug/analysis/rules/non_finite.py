@@ -23,6 +23,7 @@ def _counts(leaf: Leaf) -> Nonfinite:
 
 class NonFinite(CheckRule):
     code = "non-finite"
+    lead_word = "NAN"
     kind = Kind.NONFINITE
     summary = "A NaN or an infinity begins here. Masks, and steps that a loss scaler skips, are not blamed."
     causes = (

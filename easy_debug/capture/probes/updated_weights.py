@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from easy_debug.adapters import holdings
 from easy_debug.adapters.interface import Stretch
@@ -17,6 +18,17 @@ from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
 
 
+class _Weight(NamedTuple):
+    named: Named
+    optimizer: Any
+    holder: int
+    is_fresh: bool
+
+
+def _has_state(states: Mapping[int, Mapping[Any, Any]], holder: int) -> bool:
+    return any(value is not None for value in states.get(holder, {}).values())
+
+
 class UpdatedWeights:
     def __init__(self, records: StepRecords, state: ModelState):
         self._records, self._state = records, state
@@ -24,7 +36,7 @@ class UpdatedWeights:
 
     def forget(self) -> None:
         self._record: Record | None = None
-        self._weights: list[Named] = []
+        self._weights: list[_Weight] = []
         self._before = Sampled()
 
     def before_update(self, update: Update, stretches: Mapping[str, Stretch]) -> None:
@@ -35,13 +47,15 @@ class UpdatedWeights:
             self._record.optimizer, self._record.skipped = number_of(update.optimizer), update.skipped
             self._record.owner_type, self._record.level = type(update.optimizer).__name__, Level.FINGERPRINT
         has_formula = holdings.formula(update.stepping)[0] is not None
+        states = holdings.states(update.stepping)
         for name, stretch in () if update.skipped else stretches.items():
             if stretch.holder.grad is None:
                 continue
             value = Value("", cut(stretch, stretch.holder))
             named = self._state.named(name, [value], self._state.layout_of_stretch(name, stretch))
             if self._records.admitted(named.name, named.values, named.kind):
-                self._weights.append(named)
+                holder = id(stretch.holder)
+                self._weights.append(_Weight(named, update.stepping, holder, not _has_state(states, holder)))
                 if has_formula:
                     _add(self._before, named)
 
@@ -51,12 +65,17 @@ class UpdatedWeights:
         if record is None or session is None:
             return
         after = Sampled()
-        for named in weights:
-            _add(after, named)
+        for weight in weights:
+            _add(after, weight.named)
         # The step's end waits for an accelerator anyway.
         session.recorder.flush()
         earlier, leaves = before.leaves(), after.leaves()
-        for name, leaf in leaves.items():
+        states = {optimizer: holdings.states(optimizer) for optimizer in {weight.optimizer for weight in weights}}
+        for weight in weights:
+            name = weight.named.name
+            if (leaf := leaves.get(name)) is None:
+                continue
+            leaf.fresh, leaf.stateless = weight.is_fresh, not _has_state(states[weight.optimizer], weight.holder)
             if name in earlier and earlier[name].samples != self._state.samples_of(name):
                 leaf.before = earlier[name].samples
         record.leaves = list(leaves.values())

@@ -181,11 +181,12 @@ function lastCalls(rows) {
 
 const [first, ...later] = data.findings.map(findingCard);
 document.querySelector("main").append(make("div", {},
-  make("h1", {}, make("span", { class: `verdict ${data.verdict}` }, data.verdict.toUpperCase()), " ", data.summary),
+  make("h1", {}, make("span", { class: `verdict ${data.verdict}` }, data.word), " ", data.summary),
   data.filters && make("p", { id: "filters", class: "mono" }, data.filters),
   first,
   first && faint("Open a finding for its tensor and its source line."),
   !first && data.inexact && make("p", {}, `No longer identical from ${data.inexact}.`),
+  data.suspicions.length > 0 && section("suspicions", "Suspicions", data.suspicions.map((each, at) => findingCard(each, at + 1))),
   data.notes.map(faint),
   data.collectives && lastCalls(data.collectives),
   data.errors?.length > 1 && errorChart(data.errors),

@@ -81,14 +81,17 @@ def render(outcome: Outcome, findings: text.Findings) -> str:
     verdict = outcome.verdict.value
     shown = [finding for finding in findings if not finding.consequence][:_MOST_FINDINGS]
     warnings = [text.never_agreed(findings), *outcome.unjudged, *outcome.warnings]
+    notes = [*text.notes(outcome), *text.ledger(outcome), *text.skipped(outcome), text.footer(outcome)]
     data = {
         "verdict": verdict,
+        "word": text.lead_word(outcome),
         "summary": _clean(text.summary(outcome, findings)),
         "filters": _clean(text.filters(outcome)),
         "findings": list(map(_finding, shown)),
+        "suspicions": list(map(_finding, text.suspicions(outcome))),
         "unlisted": outcome.total_findings - len(shown),
         "warnings": [_clean(line) for line in filter(None, warnings)][:_MOST_WARNINGS],
-        "notes": [_clean(line) for line in [*text.notes(outcome), *text.skipped(outcome), text.footer(outcome)]],
+        "notes": list(map(_clean, notes)),
         "inexact": _clean(outcome.inexact),
         **_charts(outcome.charts),
     }

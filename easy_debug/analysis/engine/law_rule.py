@@ -1,0 +1,140 @@
+"""Rules that hold a run to the laws of a training step. They need no second run and no second rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+
+from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
+from easy_debug.analysis.findings.evidence import Evidence
+from easy_debug.analysis.findings.finding import Cause, Finding, Kind
+from easy_debug.analysis.findings.position import Moment, Position, Tier
+from easy_debug.analysis.findings.training import Extent
+from easy_debug.analysis.laws.explanations import Balance
+from easy_debug.analysis.laws.ledger import Ledger
+from easy_debug.analysis.laws.process_step import ProcessStep
+from easy_debug.schema.events import OptimizerFacts
+from easy_debug.schema.record import Site
+from easy_debug.schema.roles import Role, StepPart
+from easy_debug.store.runs.stored_record import StoredRecord
+
+
+class Breach(NamedTuple):
+    """Where a law does not hold."""
+
+    stored: StoredRecord
+    evidence: Sequence[Evidence]
+    # False if a correct job may do this too.
+    is_certain: bool = False
+    # If not only the record's.
+    ranks: Sequence[int] = ()
+
+
+class LawRule(CheckRule):
+    kind = Kind.TRAINING
+    needs_adapters = True
+    cause: ClassVar[Cause]
+    tier: ClassVar[Tier] = Tier.FAULT
+    # For `explain`: what it gives, and the lines in which a faulty job and its correct twin differ.
+    gives: ClassVar[str]
+    faulty: ClassVar[str]
+    correct: ClassVar[str]
+    # Why it had nothing to go by, if so.
+    lacks: ClassVar[str] = "nothing that it looks at was recorded"
+    # What its breaches are named after.
+    noun: ClassVar[str] = "parameter"
+
+    def __init__(self, check: Check):
+        super().__init__(check)
+        self.has_judged = False
+        # Of what was reported as a finding, and as a suspicion.
+        self._extents: dict[bool, tuple[int, Extent]] = {}
+
+    def observe(self, process: ProcessStep) -> None:
+        """Called with each process's part of a step, before `visit`."""
+
+    def has_news(self) -> bool:
+        """Whether `finish` would report a finding that more steps are unlikely to take back."""
+        return False
+
+    def can_apply(self) -> bool:
+        return any(index.events(OptimizerFacts) for index in self.check.run.indexes)
+
+    def why_skipped(self) -> str | None:
+        return super().why_skipped() or (None if self.has_judged else self.lacks)
+
+    def hears(self, stored: StoredRecord) -> bool:
+        """The laws are shown all records, since each needs others. The filters apply to what they say."""
+        name = stored.record.name
+        return self.options.wants(name) and not self.options.ignores(self.code, name)
+
+    def suspect(self, finding: Finding) -> bool:
+        return self.check.admits(finding) and not self.outcome.adapter_failure and self.ranking.suspect(finding)
+
+    def tell(self, breaches: Sequence[Breach], step: Step | None = None) -> None:
+        """Report breaches with one cause as one. Later ones are counted. `step` is that of the records, if open."""
+        heard = [each for each in breaches if self.hears(each.stored)]
+        for is_certain in (True, False):
+            alike = [each for each in heard or breaches if each.is_certain == is_certain]
+            if alike:
+                self._tell_alike(alike, step, is_certain, is_heard=bool(heard))
+
+    def _tell_alike(self, breaches: list[Breach], step: Step | None, is_certain: bool, is_heard: bool) -> None:
+        number = breaches[0].stored.record.step
+        if is_heard and is_certain in self._extents:
+            last, extent = self._extents[is_certain]
+            extent.later_steps += number > last
+            self._extents[is_certain] = number, extent
+            return
+        names = list(dict.fromkeys(each.stored.record.name for each in breaches))
+        ranks = {
+            rank
+            for each in breaches
+            if each.stored.record.name == names[0]
+            for rank in each.ranks or [each.stored.rank]
+        }
+        finding, extent = self.finding_of(breaches[0], sorted(ranks), step), Extent(names, self.noun)
+        finding.evidence.append(extent)
+        if self.report(finding) if is_certain else self.suspect(finding):
+            self._extents[is_certain] = number, extent
+
+    def finding_of(self, breach: Breach, ranks: list[int], step: Step | None) -> Finding:
+        record = breach.stored.record
+        # Once the step's order is gone, a record goes with its part of the step.
+        moment = Moment.AFTER_RECORDS if record.role.traits.part is StepPart.UPDATE else Moment.RECORDS
+        position = step.position_of(breach.stored) if step else Position.at(record.step, 0, moment)
+        position = position.demoted(self.tier)
+        finding = self._finding(position, Site(record.role, record.name), "", ranks)
+        finding.source, finding.source_text = record.source, breach.stored.source_text
+        finding.type_name = record.leaves[0].type_name if len(record.leaves) == 1 else ""
+        finding.cause, finding.evidence = self.cause, list(breach.evidence)
+        return finding
+
+
+class LedgerRule(LawRule):
+    """Reads the gradient's ledger, which is worked out once for all such rules."""
+
+    roles = frozenset({Role.LOCAL_GRAD, Role.GRAD})
+    cause = Cause.GRADIENT
+
+    def __init__(self, check: Check):
+        super().__init__(check)
+        self.ledger = check.study(Ledger)
+
+    def why_skipped(self) -> str | None:
+        self.has_judged = bool(self.ledger.judged)
+        return self.ledger.obstacle or super().why_skipped()
+
+    def balances(self, kind: type[Evidence]) -> list[Balance]:
+        """Return this step's gradients that have such evidence."""
+        return [
+            each for update in self.ledger.updates for each in update.balances if isinstance(each.evidence, kind)
+        ]
+
+    @staticmethod
+    def breach(balance: Balance, is_certain: bool, *evidence: Evidence) -> Breach:
+        entry = balance.account.pieces[0].entry
+        assert entry.record is not None
+        ranks = [each.rank for each in balance.account.entries]
+        facts = [*filter(None, [balance.evidence]), *evidence]
+        return Breach(entry.process.stored(entry.record), facts, is_certain, ranks)

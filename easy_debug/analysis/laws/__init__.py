@@ -1,0 +1,1 @@
+"""What must hold within one training step, and from each step to the next, in any correct run."""

@@ -1,0 +1,78 @@
+"""Finds weights that changed between an optimizer's step and the next forward pass."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from easy_debug.analysis.findings.training import ChangedSince
+from easy_debug.analysis.laws.process_step import ProcessStep, plain_leaf
+from easy_debug.analysis.laws.sampled import common, norm, spacing
+from easy_debug.analysis.options import Options
+from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.record import MASTER
+from easy_debug.store.runs.index import Index
+from easy_debug.store.runs.run import Run
+from easy_debug.store.runs.stored_record import StoredRecord
+
+# Swapping in an average for a validation, and back by arithmetic, rounds a few times.
+_ROUNDINGS = 4
+
+
+class Edit(NamedTuple):
+    stored: StoredRecord
+    evidence: ChangedSince
+
+
+def _is_clamp(left: np.ndarray, found: np.ndarray) -> bool:
+    """Whether only elements at the ends changed, and only inwards."""
+    return bool(np.array_equal(found, left.clip(found.min(), found.max()))) and (
+        found.min() < found.max() or np.abs(found[0]) <= np.abs(left).min()
+    )
+
+
+def _change(left: Leaf, found: Leaf) -> float | None:
+    old, new = common(left, found)
+    difference = np.abs(new - old)
+    # An element near zero is rounded as the numbers that it was computed from are.
+    floor = _ROUNDINGS * spacing(np.abs(old).max(initial=0), "float32")
+    if not np.any(difference > spacing(old, left.dtype, found.dtype) + floor):
+        return None
+    return None if _is_clamp(old, new) and new.any() else norm(difference) / (norm(old) or norm(new))
+
+
+class Edits:
+    def __init__(self, run: Run, options: Options):
+        # What each process's last update left.
+        self._left: dict[Index, dict[str, Leaf]] = {}
+        self._found: list[Edit] = []
+        # Those that the step which has ended began with.
+        self.edits: list[Edit] = []
+        self.judged = 0
+
+    def take(self, process: ProcessStep) -> None:
+        left = self._left.pop(process.index, {})
+        turns = process.turns.values()
+        for name, leaf in left.items() if process.follows else ():
+            weight = plain_leaf(process.weights.get(name))
+            if weight is None:
+                continue
+            self.judged += 1
+            if weight.samples != leaf.samples:
+                self._compare(process, name, leaf, weight)
+        self._left[process.index] = {
+            leaf.path: leaf for turn in turns for record in turn.updates for leaf in record.leaves
+        }
+
+    def _compare(self, process: ProcessStep, name: str, left: Leaf, weight: Leaf) -> None:
+        # What the optimizer left is then the master. Whether the weight follows that is a law of its own.
+        states = (turn.states[name] for turn in process.turns.values() if name in turn.states)
+        found = next((leaf for state in states for leaf in state.leaves if leaf.path == MASTER), weight)
+        if found.samples not in (None, left.samples) and (error := _change(left, found)) is not None:
+            self._found.append(
+                Edit(process.stored(process.weights[name]), ChangedSince(process.number - 1, error))
+            )
+
+    def end_step(self) -> None:
+        self.edits, self._found = self._found, []

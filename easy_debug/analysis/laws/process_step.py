@@ -1,0 +1,140 @@
+"""One process's records of one step, sorted into the parts of a training step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from easy_debug.schema.events import LossScale, OptimizerFacts
+from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.record import WITH_GRADIENTS, Record, is_inside
+from easy_debug.schema.roles import Role
+from easy_debug.store.runs.index import Index
+from easy_debug.store.runs.stored_record import StoredRecord
+
+
+@dataclass
+class Turn:
+    """One step of one optimizer."""
+
+    optimizer: int
+    # The gradients that backward passes made since the turn before it in this step.
+    terms: list[Record]
+    skipped: bool = False
+    settings: Record | None = None
+    # By the parameter's name.
+    gradients: dict[str, Record] = field(default_factory=dict)
+    states: dict[str, Record] = field(default_factory=dict)
+    # One for each model that it trains.
+    updates: list[Record] = field(default_factory=list)
+
+    @property
+    def any_record(self) -> Record:
+        return self.settings or next(iter([*self.gradients.values(), *self.states.values(), *self.updates]))
+
+
+class Batch(NamedTuple):
+    """What a backward pass learned from."""
+
+    inputs: Record
+    targets: Record | None
+    # The number of the first line that the backward pass wrote.
+    seq: int
+
+
+class ProcessStep:
+    """Evaluations are left out."""
+
+    def __init__(self, index: Index, number: int, records: list[Record], follows: bool):
+        self.index, self.number = index, number
+        # Whether the process's step before this one was seen too.
+        self.follows = follows
+        by_role: dict[Role, list[Record]] = {role: [] for role in _SORTED}
+        self.turns: dict[int, Turn] = {}
+        # Those that came after the last turn.
+        self.late_terms = by_role[Role.LOCAL_GRAD]
+        for record in records:
+            if record.optimizer is not None:
+                self._add_to_turn(record, record.optimizer)
+            elif not record.is_eval and record.role in by_role:
+                by_role[record.role].append(record)
+        self.weights = {record.name: record for record in by_role[Role.PARAM] if record.leaves}
+        self.final_weights = {record.name: record for record in by_role[Role.RESULT] if record.leaves}
+        self.inputs = [record for record in by_role[Role.INPUT] if record.root == WITH_GRADIENTS]
+        self.outputs = by_role[Role.OUTPUT]
+        self.losses = [record for record in by_role[Role.LOSS] if record.name == "loss"]
+        self._targets = [record for record in by_role[Role.LOSS] if record.name == "target"]
+        # Those of parameters that the stepping optimizer does not hold.
+        self.other_gradients = by_role[Role.GRAD]
+
+    def _add_to_turn(self, record: Record, optimizer: int) -> None:
+        turn = self.turns.get(optimizer)
+        if turn is None:
+            turn = self.turns[optimizer] = Turn(optimizer, self.late_terms.copy())
+            self.late_terms.clear()
+        turn.skipped |= record.skipped
+        if record.role is Role.GRAD:
+            turn.gradients[record.name] = record
+        elif record.role is Role.OPTIMIZER_STATE:
+            turn.states[record.name] = record
+        elif record.role is Role.UPDATE:
+            turn.updates.append(record)
+        else:
+            turn.settings = record
+
+    @property
+    def terms(self) -> list[Record]:
+        return [*(term for turn in self.turns.values() for term in turn.terms), *self.late_terms]
+
+    def stored(self, record: Record) -> StoredRecord:
+        return StoredRecord(record, self.index)
+
+    def model_of(self, name: str) -> str:
+        """Return the prefix of the model that has a parameter or a module. A first model's is empty."""
+        prefixes = (record.name for record in self.inputs)
+        return next((each for each in prefixes if each and (name == each or is_inside(name, each))), "")
+
+    def batches(self) -> list[Batch]:
+        """Return the model's inputs that a loss was then differentiated for."""
+        found = []
+        for loss in self.losses:
+            inputs = [record for record in self.inputs if record.seq < loss.seq]
+            targets = (each for each in self._targets if each.micro == loss.micro and each.seq < loss.seq)
+            if inputs:
+                found.append(Batch(inputs[-1], next(targets, None), loss.seq))
+        return found
+
+    @property
+    def loss_scale(self) -> float | None:
+        told = self.index.events(LossScale)
+        return next((event.scale for event in reversed(told) if event.step <= self.number), None)
+
+
+_SORTED = (Role.PARAM, Role.RESULT, Role.INPUT, Role.OUTPUT, Role.LOSS, Role.LOCAL_GRAD, Role.GRAD)
+
+
+def plain_leaf(record: Record | None) -> Leaf | None:
+    """Return a record's one tensor, if it is dense, finite and sampled."""
+    if record is None or len(record.leaves) != 1:
+        return None
+    leaf = record.leaves[0]
+    stats = leaf.stats
+    return None if leaf.path or leaf.samples is None or stats.nan_count or stats.inf_count else leaf
+
+
+def module_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+class Holding(NamedTuple):
+    """Where an optimizer has a parameter."""
+
+    facts: OptimizerFacts
+    group: int
+
+
+def holdings(index: Index, optimizer: int, step: int) -> dict[str, Holding]:
+    told = (each for each in index.events(OptimizerFacts) if each.number == optimizer and each.step <= step)
+    return {
+        name: Holding(facts, group) for facts in told for group, names in enumerate(facts.groups) for name in names
+    }

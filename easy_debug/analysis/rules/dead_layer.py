@@ -1,0 +1,94 @@
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from easy_debug.analysis.engine.check_rule import Check, Step
+from easy_debug.analysis.engine.law_rule import Breach, LawRule
+from easy_debug.analysis.findings.evidence import Evidence
+from easy_debug.analysis.findings.finding import Cause
+from easy_debug.analysis.findings.training import Constant
+from easy_debug.analysis.laws.process_step import ProcessStep
+from easy_debug.analysis.laws.recent_changes import RecentChanges
+from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.roles import Role
+from easy_debug.store.runs.stored_record import StoredRecord
+
+_FEWEST_ELEMENTS = 16
+# It must stay constant for so many steps, or for the fewer if the run ends there.
+_LASTING, _LASTING_TO_THE_END = 10, 3
+
+
+@dataclass
+class _Death:
+    stored: StoredRecord
+    value: float
+    before: list[Evidence]
+    steps: int = 1
+
+
+def _constant(leaf: Leaf) -> float | None:
+    """A large fingerprint has no range, and shows only zeros."""
+    stats = leaf.stats
+    if stats.norm == 0 and not stats.nonfinite:
+        return 0.0
+    return stats.min if stats.min == stats.max and not stats.nonfinite else None
+
+
+class DeadLayer(LawRule):
+    code = "dead-layer"
+    roles = frozenset({Role.OUTPUT})
+    cause = Cause.MODULE
+    noun = "module"
+    lacks = f"it takes more than {_LASTING_TO_THE_END} steps"
+    summary = "A module's output varied, and is now one constant in every step, on every rank."
+    gives = "a suspicion, on the first such module, with what changed just before"
+    causes = "ReLUs that a large update has pushed below zero, or weights that were zeroed."
+    ignore_if = "The job prunes or gates that layer off on purpose."
+    faulty = "mlp.up.bias.data.fill_(-1e4)  # a mask meant for the scores"
+    correct = "scores.masked_fill_(mask, -1e4)"
+
+    def __init__(self, check: Check):
+        super().__init__(check)
+        self._changes = check.study(RecentChanges)
+        self._steps = 0
+        self._has_varied: set[Hashable] = set()
+        # Those that come back to life, as behind stochastic depth.
+        self._recovers: set[Hashable] = set()
+        self._dead: dict[Hashable, _Death] = {}
+        self._varied: set[Hashable] = set()
+        self._constant: dict[Hashable, tuple[StoredRecord, float]] = {}
+
+    def observe(self, process: ProcessStep) -> None:
+        for record in process.outputs:
+            for leaf in record.leaves:
+                stats = leaf.stats
+                if stats.norm and (stats.min is None or stats.min != stats.max):
+                    self._varied.add((record.name, leaf.path))
+                elif (
+                    (value := _constant(leaf)) is not None
+                    and leaf.size >= _FEWEST_ELEMENTS
+                    and "float" in leaf.dtype
+                ):
+                    self._constant.setdefault((record.name, leaf.path), (process.stored(record), value))
+
+    def visit(self, step: Step) -> None:
+        (varied, constant), self._varied, self._constant = (self._varied, self._constant), set(), {}
+        self._steps += bool(varied or constant)
+        self.has_judged = self._steps > _LASTING_TO_THE_END
+        for key in varied & self._dead.keys():
+            self._recovers.add(key)
+            del self._dead[key]
+        for key, (stored, value) in constant.items():
+            if key in self._dead:
+                self._dead[key].steps += 1
+            elif key in self._has_varied and key not in varied and key not in self._recovers:
+                self._dead[key] = _Death(stored, value, self._changes.before(stored))
+        self._has_varied |= varied
+        self._tell_of([death for death in self._dead.values() if death.steps == _LASTING])
+
+    def _tell_of(self, deaths: list[_Death]) -> None:
+        self.tell([Breach(each.stored, [Constant(each.value, each.steps), *each.before]) for each in deaths])
+
+    def finish(self) -> None:
+        self._tell_of([death for death in self._dead.values() if _LASTING_TO_THE_END <= death.steps < _LASTING])

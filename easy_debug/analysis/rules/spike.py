@@ -1,0 +1,100 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+
+from easy_debug.analysis.engine.check_rule import Check, Step
+from easy_debug.analysis.engine.law_rule import Breach, LawRule
+from easy_debug.analysis.findings import training as facts
+from easy_debug.analysis.findings.evidence import Evidence
+from easy_debug.analysis.findings.finding import Cause
+from easy_debug.analysis.laws.history import LEAST_STEPS, Departure, History
+from easy_debug.analysis.laws.process_step import ProcessStep
+from easy_debug.analysis.laws.recent_changes import RecentChanges
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import Role, place
+from easy_debug.store.runs.stored_record import StoredRecord
+
+# So many times its largest recent size is a spike. Outputs and gradients differ more among correct steps.
+_FACTORS = {Role.LOSS: 2.0, Role.PARAM: 4.0, Role.OUTPUT: 10.0, Role.GRAD: 20.0}
+# Once there is a spike, this is enough for a tensor to be the first that left.
+_LEAST_FACTOR = 2.0
+_ALL_GRADIENTS = Role.GRAD, "", ""
+
+
+class Spike(LawRule):
+    code = "spike"
+    roles = frozenset({Role.PARAM, Role.OUTPUT, Role.LOSS, Role.GRAD})
+    cause = Cause.UPDATE
+    noun = "tensor"
+    lacks = f"it takes more than {LEAST_STEPS} steps"
+    summary = "The loss, a weight, an output or the whole gradient is many times what it was in the last steps."
+    gives = "a suspicion, on the first tensor that left its past, with what changed just before"
+    causes = "A jump of the learning rate, a batch that is unlike the others, or weights that were overwritten."
+    ignore_if = "The job changes its task, its data or its loss there."
+    faulty = "rate = peak * (1 + cos(pi * (step % period) / period)) / 2  # restarts by mistake"
+    correct = "rate = peak * (1 + cos(pi * min(step / period, 1))) / 2"
+
+    def __init__(self, check: Check):
+        super().__init__(check)
+        self._changes = check.study(RecentChanges)
+        self._history = History()
+        # Of each tensor, the largest root mean square on any rank, and the record that has it.
+        self._sizes: dict[Hashable, float] = {}
+        self._holders: dict[Hashable, tuple[ProcessStep, Record]] = {}
+        self._quiet_steps = LEAST_STEPS
+
+    def observe(self, process: ProcessStep) -> None:
+        sizes, holders = self._sizes, self._holders
+        for record in (*process.weights.values(), *process.inputs, *process.outputs):
+            for leaf in record.leaves:
+                if (norm := leaf.stats.norm) and "float" in leaf.dtype:
+                    key, size = (record.role, record.name, leaf.path), norm / math.sqrt(leaf.size)
+                    if size > sizes.get(key, 0.0):
+                        sizes[key], holders[key] = size, (process, record)
+        if process.losses:
+            total = sum(leaf.stats.norm or 0.0 for record in process.losses for leaf in record.leaves)
+            self._add((Role.LOSS, "loss", ""), total / (process.loss_scale or 1.0), process, process.losses[0])
+        gradients = [
+            each for turn in process.turns.values() if not turn.skipped for each in turn.gradients.values()
+        ]
+        if norms := [leaf.stats.norm or 0.0 for record in gradients for leaf in record.leaves]:
+            largest = max(
+                gradients, key=lambda record: record.leaves[0].stats.norm or 0.0 if record.leaves else 0.0
+            )
+            self._add(_ALL_GRADIENTS, math.hypot(*norms), process, largest)
+
+    def _add(self, key: Hashable, size: float, process: ProcessStep, record: Record) -> None:
+        if size > self._sizes.get(key, 0.0):
+            self._sizes[key], self._holders[key] = size, (process, record)
+
+    def visit(self, step: Step) -> None:
+        (sizes, holders), self._sizes, self._holders = (self._sizes, self._holders), {}, {}
+        if not sizes:
+            return
+        self.has_judged |= self._history.steps >= LEAST_STEPS
+        left = {
+            key: each
+            for key, each in self._history.add(sizes, _LEAST_FACTOR).items()
+            if each.exceeds(_LEAST_FACTOR)
+        }
+        stored = {key: holders[key][0].stored(holders[key][1]) for key in left}
+        if _ALL_GRADIENTS in left:
+            self._changes.note_gradient(step.number, left[_ALL_GRADIENTS].size / left[_ALL_GRADIENTS].usual)
+        spikes = [
+            key for key, each in left.items() if each.exceeds(_FACTORS.get(stored[key].record.role, math.inf))
+        ]
+        if not spikes:
+            return
+        order = sorted(left, key=lambda key: step.position_of(stored[key]))
+        # The loss is what users watch.
+        shown = next((key for key in left if stored[key].record.role is Role.LOSS), spikes[0])
+        evidence: list[Evidence] = [_leap(key, stored[key], left[key]) for key in dict.fromkeys([shown, order[0]])]
+        evidence += self._changes.before(stored[order[0]])
+        self.tell([Breach(stored[key], evidence) for key in order], step)
+
+
+def _leap(key: Hashable, stored: StoredRecord, departure: Departure) -> facts.Leap:
+    record = stored.record
+    name = "the whole gradient" if key == _ALL_GRADIENTS else place(record.role, record.name)
+    return facts.Leap(name, departure.size, departure.usual, departure.steps)
