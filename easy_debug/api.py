@@ -65,5 +65,5 @@ def compare_ranks(run: RunLike, *, detailed: bool = False, html: Any = None, **f
 
 
 def check(run: RunLike, *, detailed: bool = False, html: Any = None, **flags: Any) -> Report:
-    """Report all that one run can show: replicas that come apart, a NaN's origin, hangs and damage."""
+    """Report all that one run can show: broken laws of a step, replicas that part, NaNs, hangs and damage."""
     return _examine(run, True, detailed, html, flags)

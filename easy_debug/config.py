@@ -22,6 +22,10 @@ _SWITCH = {"1": True, "true": True, "yes": True, "on": True}
 _SWITCH |= {"0": False, "false": False, "no": False, "off": False, "": False}
 
 
+# In seconds, where EASY_DUMP_WAIT_SECONDS is not set.
+USUAL_WAIT = 90.0
+
+
 @dataclass(frozen=True)
 class Settings:
     root: str = "logs"

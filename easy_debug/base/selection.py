@@ -57,6 +57,11 @@ class Selection:
     def __contains__(self, number: int) -> bool:
         return any(number in part for part in self.ranges)
 
+    def starting_at(self, first: int) -> Selection:
+        """Return those of its numbers that are at least `first`."""
+        parts = (part[max(0, -((part.start - first) // part.step)) :] for part in self.ranges)
+        return Selection(f"{self.text} from {first}", tuple(parts))
+
     def overlaps(self, first: int, last: int) -> bool:
         """Whether it holds any number from `first` to `last`."""
         for part in self.ranges:

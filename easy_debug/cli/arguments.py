@@ -133,6 +133,7 @@ def _add_run(commands: Any) -> None:
         help="record modules inside torch.compile too; this changes what is fused",
     )
     parser.add_argument("--no-collectives", action="store_true", help="do not log collectives")
+    parser.add_argument("--no-check", action="store_true", help="do not print the verdict when the job ends")
     parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module, as with python -m")
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARG...]")
 
@@ -145,11 +146,15 @@ def parse(argv: list[str]) -> argparse.Namespace:
     check = _command(
         commands,
         "check",
-        "all that one run can show: replicas, a NaN's origin, hangs, damage",
+        "all that one run can show: the laws of a training step, replicas, a NaN's origin, hangs, damage",
         "easy-debug check logs/default",
+        "easy-debug check logs/default --follow --strict",
         status=True,
     )
     check.add_argument("run", metavar="RUN")
+    check.add_argument(
+        "--follow", action="store_true", help="judge a live job's steps as they arrive, up to the first finding"
+    )
     _judging(check)
     _add_compare(commands)
 

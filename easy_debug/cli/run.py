@@ -8,7 +8,6 @@ import functools
 import glob
 import importlib.util
 import os
-import shlex
 import sys
 import threading
 from collections.abc import Callable
@@ -17,9 +16,8 @@ from typing import Any
 from easy_debug import config
 from easy_debug.base.errors import EasyDebugError, not_found
 from easy_debug.base.selection import parse_pattern
-from easy_debug.base.text import escape
 from easy_debug.capture.unchanged_script import as_main, start, subprocesses
-from easy_debug.interactive.console import write_whole
+from easy_debug.cli.farewell import Farewell, say
 from easy_debug.ranks.job import job
 from easy_debug.schema.file_names import RANK_PREFIX, index_name
 from easy_debug.schema.roles import parse_phases
@@ -56,13 +54,14 @@ def prepare(arguments: argparse.Namespace) -> Callable[[], int]:
         not arguments.no_collectives,
         arguments.inside_compiled,
     )
+    farewell = Farewell(wants_verdict=not arguments.no_check)
     _set_environment(arguments)
     as_main.set_search_path(words[0], arguments.module)
     if arguments.module and importlib.util.find_spec(words[0].partition(".")[0]) is None:
         raise EasyDebugError(f"there is no module named {words[0]}. Check the name and the working directory.")
     start.start(request)
     subprocesses.pass_on(request)
-    return functools.partial(_launch, words, arguments.module)
+    return functools.partial(_launch, words, arguments.module, farewell)
 
 
 def _lifetime() -> Any:
@@ -70,9 +69,9 @@ def _lifetime() -> Any:
     return sys.modules.get("easy_debug.capture.recording.lifetime")
 
 
-def _launch(words: list[str], is_module: bool) -> int:
+def _launch(words: list[str], is_module: bool, farewell: Farewell) -> int:
     # If the script spawns its ranks, the run is one that we did not make.
-    earlier_runs = _runs()
+    earlier_runs, has_failed = _runs(), True
     try:
         as_main.run(words, is_module)
     except Exception as error:
@@ -83,13 +82,14 @@ def _launch(words: list[str], is_module: bool) -> int:
         as_main.hide_our_frames(interrupt)
         raise
     except SystemExit as leaving:
-        if leaving.code not in (None, 0):
+        if has_failed := leaving.code not in (None, 0):
             _mark_failure(leaving, earlier_runs)
         raise
     else:
+        has_failed = False
         return 0
     finally:
-        _say_what_next(earlier_runs)
+        _say_what_next(earlier_runs, farewell, has_failed)
     return as_main.report_uncaught(uncaught)
 
 
@@ -120,18 +120,13 @@ def _new_run(earlier_runs: _Runs) -> str | None:
     return next((folder for folder, indexes in _runs().items() if earlier_runs.get(folder) != indexes), None)
 
 
-def _say_what_next(earlier_runs: _Runs) -> None:
+def _say_what_next(earlier_runs: _Runs, farewell: Farewell, has_failed: bool) -> None:
     if job.who().rank and os.environ.get("LOCAL_RANK") != "0":
         return
     session = _lifetime() and _lifetime().existing()
     folder = session.run_folder if session else _new_run(earlier_runs)
-    lines = []
     may_still_train = sum(not thread.daemon for thread in threading.enumerate()) > 1
     if not (start.has_found_model() or may_still_train) and (session or not folder):
-        lines.append("no model was called, so none was recorded")
+        say("no model was called, so none was recorded")
     if folder:
-        with contextlib.suppress(FileNotFoundError):  # The script may have left the working directory deleted.
-            folder = folder if os.path.relpath(folder).startswith("..") else os.path.relpath(folder)
-        lines += [f"the run is in {folder}", f"next: easy-debug check {shlex.quote(folder)}"]
-    with contextlib.suppress(OSError, ValueError):  # Or its standard error closed.
-        write_whole("".join(f"easy-debug: {escape(line)}\n" for line in lines), sys.stderr)
+        farewell.announce(folder, has_failed)

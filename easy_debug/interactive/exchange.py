@@ -15,7 +15,6 @@ from easy_debug.ranks.job import job
 
 # The store refuses values much above this.
 _PIECE = 4 << 20
-_DEFAULT_WAIT = 90.0
 
 
 def _patience(group: Any) -> float:
@@ -24,9 +23,9 @@ def _patience(group: Any) -> float:
     with contextlib.suppress(Exception):
         # A little less than the group's own, so that our error, which names the rank, comes first.
         return min(
-            _DEFAULT_WAIT, 0.8 * group._get_backend(group._device_types[0]).options._timeout.total_seconds()
+            config.USUAL_WAIT, 0.8 * group._get_backend(group._device_types[0]).options._timeout.total_seconds()
         )
-    return _DEFAULT_WAIT
+    return config.USUAL_WAIT
 
 
 def _until(condition: Callable[[], bool], deadline: float) -> bool:

@@ -133,6 +133,11 @@ class CheckRule(Rule):
         self.outcome.filtered[self.code] += times
         return False
 
+    def suspect(self, finding: Finding) -> bool:
+        """Report what may be meant. Return False if it is silenced."""
+        is_misled = self.needs_adapters and self.outcome.adapter_failure
+        return self.check.admits(finding) and not is_misled and self.ranking.suspect(finding)
+
     def can_apply(self) -> bool:
         return self.check.run.world_size > 1 or not (self.across_ranks or self.roles == {Role.COLLECTIVE})
 

@@ -28,6 +28,8 @@ class Breach(NamedTuple):
     is_certain: bool = False
     # If not only the record's.
     ranks: Sequence[int] = ()
+    # Where the record stood, if it is told of after its step.
+    position: Position | None = None
 
 
 class LawRule(CheckRule):
@@ -53,10 +55,6 @@ class LawRule(CheckRule):
     def observe(self, process: ProcessStep) -> None:
         """Called with each process's part of a step, before `visit`."""
 
-    def has_news(self) -> bool:
-        """Whether `finish` would report a finding that more steps are unlikely to take back."""
-        return False
-
     def can_apply(self) -> bool:
         return any(index.events(OptimizerFacts) for index in self.check.run.indexes)
 
@@ -67,9 +65,6 @@ class LawRule(CheckRule):
         """The laws are shown all records, since each needs others. The filters apply to what they say."""
         name = stored.record.name
         return self.options.wants(name) and not self.options.ignores(self.code, name)
-
-    def suspect(self, finding: Finding) -> bool:
-        return self.check.admits(finding) and not self.outcome.adapter_failure and self.ranking.suspect(finding)
 
     def tell(self, breaches: Sequence[Breach], step: Step | None = None) -> None:
         """Report breaches with one cause as one. Later ones are counted. `step` is that of the records, if open."""
@@ -103,7 +98,7 @@ class LawRule(CheckRule):
         # Once the step's order is gone, a record goes with its part of the step.
         moment = Moment.AFTER_RECORDS if record.role.traits.part is StepPart.UPDATE else Moment.RECORDS
         position = step.position_of(breach.stored) if step else Position.at(record.step, 0, moment)
-        position = position.demoted(self.tier)
+        position = (breach.position or position).demoted(self.tier)
         finding = self._finding(position, Site(record.role, record.name), "", ranks)
         finding.source, finding.source_text = record.source, breach.stored.source_text
         finding.type_name = record.leaves[0].type_name if len(record.leaves) == 1 else ""

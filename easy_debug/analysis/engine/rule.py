@@ -43,6 +43,8 @@ class Rule:
     follows_from: ClassVar[tuple[str, ...]] = ()
     # The codes of the rules that must finish first, because this one asks what they found.
     finishes_after: ClassVar[tuple[str, ...]] = ()
+    # Of a live job, a finding may be taken back until so many steps have been made.
+    settles_after: ClassVar[int] = 0
 
     def __init__(self, options: Options, outcome: Outcome, ranking: Ranking):
         self.options, self.outcome, self.ranking = options, outcome, ranking

@@ -64,10 +64,6 @@ class Ranking:
     def suspects(self, code: str) -> bool:
         return any(finding.code == code for finding in self._suspicions)
 
-    @property
-    def has_findings(self) -> bool:
-        return bool(self._kept)
-
     def count(self, *codes: str) -> int:
         """Return how many findings these rules have made that will be reported."""
         return sum(self._counts[code] for code in codes)

@@ -153,6 +153,11 @@ class SeenBefore(Evidence):
 
 
 @dataclass(frozen=True)
+class SameSamples(Evidence):
+    pass
+
+
+@dataclass(frozen=True)
 class Leap(Evidence):
     """A root mean square that has left its range."""
 

@@ -7,6 +7,7 @@ from easy_debug.analysis.engine.check_rule import Check, Step
 from easy_debug.analysis.engine.law_rule import Breach, LawRule
 from easy_debug.analysis.findings.evidence import Evidence
 from easy_debug.analysis.findings.finding import Cause
+from easy_debug.analysis.findings.position import Position
 from easy_debug.analysis.findings.training import Constant
 from easy_debug.analysis.laws.process_step import ProcessStep
 from easy_debug.analysis.laws.recent_changes import RecentChanges
@@ -22,6 +23,7 @@ _LASTING, _LASTING_TO_THE_END = 10, 3
 @dataclass
 class _Death:
     stored: StoredRecord
+    position: Position
     value: float
     before: list[Evidence]
     steps: int = 1
@@ -40,7 +42,7 @@ class DeadLayer(LawRule):
     roles = frozenset({Role.OUTPUT})
     cause = Cause.MODULE
     noun = "module"
-    lacks = f"it takes more than {_LASTING_TO_THE_END} steps"
+    lacks = "too few steps"
     summary = "A module's output varied, and is now one constant in every step, on every rank."
     gives = "a suspicion, on the first such module, with what changed just before"
     causes = "ReLUs that a large update has pushed below zero, or weights that were zeroed."
@@ -83,12 +85,17 @@ class DeadLayer(LawRule):
             if key in self._dead:
                 self._dead[key].steps += 1
             elif key in self._has_varied and key not in varied and key not in self._recovers:
-                self._dead[key] = _Death(stored, value, self._changes.before(stored))
+                self._dead[key] = _Death(stored, step.position_of(stored), value, self._changes.before(stored))
         self._has_varied |= varied
         self._tell_of([death for death in self._dead.values() if death.steps == _LASTING])
 
     def _tell_of(self, deaths: list[_Death]) -> None:
-        self.tell([Breach(each.stored, [Constant(each.value, each.steps), *each.before]) for each in deaths])
+        self.tell(
+            [
+                Breach(each.stored, [Constant(each.value, each.steps), *each.before], position=each.position)
+                for each in deaths
+            ]
+        )
 
     def finish(self) -> None:
         self._tell_of([death for death in self._dead.values() if _LASTING_TO_THE_END <= death.steps < _LASTING])

@@ -16,6 +16,7 @@ class NoGradient(LawRule):
     cause = Cause.BACKWARD
     # It was so all along, and so explains no NaN and no hang.
     tier = Tier.STANDING
+    settles_after = SETTLED_AFTER
     summary = (
         "A parameter is trainable, is in an optimizer and its module is called, and it never gets a gradient."
     )
@@ -34,26 +35,23 @@ class NoGradient(LawRule):
         super().__init__(check)
         self._roster = check.study(Roster)
 
-    def _starved(self, least_updates: int) -> list[Member]:
+    def _starved(self) -> list[Member]:
         roster = self._roster
         return [
             member
             for name, member in roster.members.items()
             if name in roster.held
             and not (member.has_gradient or member.has_changed)
-            and member.calls >= least_updates
+            and member.calls
             and roster.has_gradients
         ]
 
     def _is_certain(self, member: Member) -> bool:
         return module_of(member.first.record.name) not in self._roster.containers
 
-    def has_news(self) -> bool:
-        return any(self._is_certain(each) and self.hears(each.first) for each in self._starved(SETTLED_AFTER))
-
     def finish(self) -> None:
         self.has_judged = self._roster.has_gradients and bool(self._roster.held)
-        starved = self._starved(1)
+        starved = self._starved()
         is_certain = any(map(self._is_certain, starved))
         starved.sort(key=self._is_certain, reverse=True)
         self.tell(

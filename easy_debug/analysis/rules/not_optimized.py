@@ -16,6 +16,7 @@ class NotOptimized(LawRule):
     code = "not-optimized"
     roles = frozenset({Role.PARAM, Role.GRAD})
     cause = Cause.OPTIMIZER
+    settles_after = SETTLED_AFTER
     summary = "A parameter gets gradients, no optimizer holds it, and it never changes."
     gives = "a suspicion; a finding if an optimizer holds a tensor that the parameter has replaced"
     causes = (
@@ -30,11 +31,11 @@ class NotOptimized(LawRule):
         super().__init__(check)
         self._roster = check.study(Roster)
 
-    def _breaches(self, least_updates: int) -> list[Breach]:
+    def _breaches(self) -> list[Breach]:
         roster, breaches = self._roster, []
         spare: dict[object, Counter[tuple[int, ...]]] = {}
         for name, member in roster.members.items():
-            if name in roster.held or member.has_changed or member.gradients < least_updates:
+            if name in roster.held or member.has_changed or not member.gradients:
                 continue
             index = member.first.origin
             told = [facts for facts in index.events(OptimizerFacts) if facts.model == member.model]
@@ -49,9 +50,6 @@ class NotOptimized(LawRule):
             breaches.append(Breach(member.first, [evidence], is_replaced, sorted(member.ranks)))
         return breaches
 
-    def has_news(self) -> bool:
-        return any(each.is_certain and self.hears(each.stored) for each in self._breaches(SETTLED_AFTER))
-
     def finish(self) -> None:
         self.has_judged = self._roster.has_gradients
-        self.tell(self._breaches(1))
+        self.tell(self._breaches())

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from easy_debug.analysis.engine.check_rule import Check, Step
 from easy_debug.analysis.engine.law_rule import Breach, LawRule
@@ -20,6 +21,15 @@ _FACTORS = {Role.LOSS: 2.0, Role.PARAM: 4.0, Role.OUTPUT: 10.0, Role.GRAD: 20.0}
 # Once there is a spike, this is enough for a tensor to be the first that left.
 _LEAST_FACTOR = 2.0
 _ALL_GRADIENTS = Role.GRAD, "", ""
+# One update seldom multiplies a weight's size. It is a spike too if it changes that by this share, and by so many
+# times as much as the last updates did.
+_MOVED_SHARE, _MOVED_FACTOR = 0.05, 10.0
+
+
+class _Moved(NamedTuple):
+    """The key of the change in a weight's size since the step before."""
+
+    weight: Hashable
 
 
 class Spike(LawRule):
@@ -27,7 +37,7 @@ class Spike(LawRule):
     roles = frozenset({Role.PARAM, Role.OUTPUT, Role.LOSS, Role.GRAD})
     cause = Cause.UPDATE
     noun = "tensor"
-    lacks = f"it takes more than {LEAST_STEPS} steps"
+    lacks = "too few steps"
     summary = "The loss, a weight, an output or the whole gradient is many times what it was in the last steps."
     gives = "a suspicion, on the first tensor that left its past, with what changed just before"
     causes = "A jump of the learning rate, a batch that is unlike the others, or weights that were overwritten."
@@ -42,7 +52,7 @@ class Spike(LawRule):
         # Of each tensor, the largest root mean square on any rank, and the record that has it.
         self._sizes: dict[Hashable, float] = {}
         self._holders: dict[Hashable, tuple[ProcessStep, Record]] = {}
-        self._quiet_steps = LEAST_STEPS
+        self._weights: dict[Hashable, float] = {}
 
     def observe(self, process: ProcessStep) -> None:
         sizes, holders = self._sizes, self._holders
@@ -68,15 +78,25 @@ class Spike(LawRule):
         if size > self._sizes.get(key, 0.0):
             self._sizes[key], self._holders[key] = size, (process, record)
 
+    def _add_moves(self) -> None:
+        weights = {key: size for key, size in self._sizes.items() if self._holders[key][1].role is Role.PARAM}
+        for key, size in weights.items():
+            self._add(_Moved(key), abs(size - self._weights.get(key, size)), *self._holders[key])
+        self._weights = weights
+
+    def _has_left(self, key: Hashable, departure: Departure) -> bool:
+        if isinstance(key, _Moved):
+            return departure.exceeds(_MOVED_FACTOR) and departure.size > _MOVED_SHARE * self._weights[key.weight]
+        return departure.exceeds(_LEAST_FACTOR)
+
     def visit(self, step: Step) -> None:
+        self._add_moves()
         (sizes, holders), self._sizes, self._holders = (self._sizes, self._holders), {}, {}
         if not sizes:
             return
         self.has_judged |= self._history.steps >= LEAST_STEPS
         left = {
-            key: each
-            for key, each in self._history.add(sizes, _LEAST_FACTOR).items()
-            if each.exceeds(_LEAST_FACTOR)
+            key: each for key, each in self._history.add(sizes, _LEAST_FACTOR).items() if self._has_left(key, each)
         }
         stored = {key: holders[key][0].stored(holders[key][1]) for key in left}
         if _ALL_GRADIENTS in left:
@@ -97,4 +117,5 @@ class Spike(LawRule):
 def _leap(key: Hashable, stored: StoredRecord, departure: Departure) -> facts.Leap:
     record = stored.record
     name = "the whole gradient" if key == _ALL_GRADIENTS else place(record.role, record.name)
+    name = f"the change in {name}" if isinstance(key, _Moved) else name
     return facts.Leap(name, departure.size, departure.usual, departure.steps)

@@ -42,7 +42,6 @@ class StaleMaster(LawRule):
     gives = "a finding"
     causes = "Weights were loaded or changed after the masters were made, or the masters are never copied back."
     ignore_if = "The parameter is meant to lag behind its master."
-    headline = "{name} is not its master weight, rounded,{where}"
     faulty = "masters = [w.detach().float() for w in model.parameters()]\nmodel.load_state_dict(pretrained)"
     correct = "model.load_state_dict(pretrained)\nmasters = [w.detach().float() for w in model.parameters()]"
 

@@ -8,6 +8,7 @@ import socket
 import time
 from typing import NamedTuple
 
+from easy_debug.analysis.timeline.completeness import was_to_record
 from easy_debug.base.selection import Selection, name_ranks, selects
 from easy_debug.store.runs.index import STEP, Index
 from easy_debug.store.runs.run import Run
@@ -51,6 +52,16 @@ def _may_be_running(index: Index) -> bool:
     except OSError:
         return False
     return not is_zombie
+
+
+def has_ended(run: Run, patience: float) -> bool:
+    """Whether nothing more will be written. A rank that has not begun gets `patience` seconds after the last line."""
+    indexes = run.newest().values()
+    if any(not index.ended and _may_be_running(index) for index in indexes):
+        return False
+    is_sound = all(index.ended and not index.failure for index in indexes)
+    silence = time.time() - max((index.last_time for index in indexes), default=0.0)
+    return not (is_sound and was_to_record(run, run.absent_ranks)) or silence >= patience
 
 
 def _how(index: Index, is_open: bool) -> str:

@@ -205,6 +205,11 @@ def _rate_too_small(evidence: facts.RoundedAway, subject: Subject) -> Iterator[s
     yield f"at a rate of at most {number(evidence.rate, 3)}, the rest is smaller than the step between two numbers"
 
 
+@headline.register
+def _not_its_master(evidence: facts.MasterApart, subject: Subject) -> str:
+    return f"{subject.finding.site.name} differs from its master weight{subject.where}"
+
+
 @lines.register
 def _master_apart(evidence: facts.MasterApart, subject: Subject) -> Iterator[str]:
     yield f"the master differs by {_share(evidence.error)} of the weight"
@@ -259,6 +264,18 @@ def _data_left(evidence: facts.SeenBefore, subject: Subject) -> Iterator[str]:
         yield "no other batch ever comes"
     else:
         yield f"the data had not run out: a new batch comes at step {evidence.fresh_at}"
+
+
+@headline.register
+def _same_samples(evidence: facts.SameSamples, subject: Subject) -> str:
+    return (
+        f"{name_ranks(subject.finding.ranks)} draw the same samples in generate() at step {subject.finding.step}"
+    )
+
+
+@lines.register
+def _same_seed(evidence: facts.SameSamples, subject: Subject) -> Iterator[str]:
+    yield "they have the same prompts and the same seed; seed each rank differently after the model is built"
 
 
 @headline.register
