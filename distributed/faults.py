@@ -256,6 +256,8 @@ class Fault(NamedTuple):
     name: str
     step: int
     precision: str = "float32"
+    # Whether they are those of a suspicion instead.
+    is_suspicion: bool = False
 
 
 FAULTS = {

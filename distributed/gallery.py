@@ -15,17 +15,22 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import faults
+import jobs
 import torch
 import torch.distributed as dist
-from faults import FAULTS
-from jobs import CORRECT, Job
+from jobs import Job
+from laws import BROKEN_LAWS
+from unusual_loops import UNUSUAL
 
 import easy_debug as ed
 
 PRECISIONS, OPTIMIZERS = ("float32", "bfloat16", "autocast"), ("SGD", "AdamW")
+FAULTS, CORRECT = faults.FAULTS | BROKEN_LAWS, jobs.CORRECT | UNUSUAL
 
 
 class Case(NamedTuple):
@@ -106,35 +111,60 @@ def is_located(name: str, report: Any) -> bool:
     fault, first = FAULTS[name], report.first
     if fault.phase == "warning":
         return any(fault.name in warning for warning in report.warnings)
+    if fault.is_suspicion:
+        first = None if first else next((each for each in report.suspicions if each.code == name), None)
+    if first is not None and name in BROKEN_LAWS and first.code != name:
+        return False
     return first is not None and (first.phase, first.name, first.step) == (fault.phase, fault.name, fault.step)
 
 
-def is_quiet(report: Any) -> bool:
-    return report.ok and not any("same generator state" in warning for warning in report.warnings)
+def is_quiet(case: Case, report: Any) -> bool:
+    is_suspected = case.job.is_plain and bool(report.suspicions)
+    return report.ok and not is_suspected and not any("same generator state" in each for each in report.warnings)
 
 
-def fault_cases(role: str) -> list[Case]:
-    return [Case(name, role, fault.precision, "AdamW") for name, fault in FAULTS.items()]
+def fault_cases(role: str, names: Iterable[str] = FAULTS) -> list[Case]:
+    return [Case(name, role, FAULTS[name].precision, "AdamW") for name in names]
+
+
+def unusual_cases() -> list[Case]:
+    return [Case(name, "correct", "float32", "AdamW") for name in UNUSUAL]
 
 
 def correct_cases() -> list[Case]:
-    return [Case(name, "correct", *rest) for name, *rest in itertools.product(CORRECT, PRECISIONS, OPTIMIZERS)]
+    return [
+        Case(name, "correct", *rest) for name, *rest in itertools.product(jobs.CORRECT, PRECISIONS, OPTIMIZERS)
+    ]
+
+
+def found_alone(root: str, case: Case) -> str:
+    """Return what `check` makes of a fault with no baseline, or "" if nothing."""
+    report = ed.check(f"{root}/{case.folder}")
+    if report.findings or report.suspicions:
+        return "finding" if report.findings else "suspicion"
+    return "warning" if is_located(case.name, report) else ""
 
 
 def score(root: str, level: str) -> int:
-    faulty, correct = fault_cases("faulty"), fault_cases("correct") + correct_cases()
+    faulty, correct = fault_cases("faulty"), fault_cases("correct") + correct_cases() + unusual_cases()
     record(root, faulty + correct, level)
-    located = 0
+    located, alone = 0, Counter()
     for case in faulty:
         report = diagnosis(root, case)
         located += is_located(case.name, report)
-        said = report.first.headline if report.first else "; ".join(report.warnings)[:100]
-        print(f"{'located' if is_located(case.name, report) else 'MISSED':8} {case.name:20} {said}")
-    alarms = [(case, report) for case in correct for report in reports(root, case) if not is_quiet(report)]
+        alone[found := found_alone(root, case)] += 1
+        first = next(iter([*report.findings, *report.suspicions]), None)
+        said = first.headline if first else "; ".join(report.warnings)[:100]
+        print(f"{'located' if is_located(case.name, report) else 'MISSED':8} {case.name:22} {found:10} {said}")
+    alarms = [(case, report) for case in correct for report in reports(root, case) if not is_quiet(case, report)]
     for case, report in alarms:
         print(f"\nfalse alarm on {case.folder}:\n{report}")
     print(
         f"\nlevel {level}: {located} of {len(faulty)} faults located; {len(alarms)} false alarms on {len(correct)} correct runs"
+    )
+    print(
+        f"with no baseline, check finds {len(faulty) - alone['']} of the {len(faulty)}: "
+        + ", ".join(f"{alone[kind]} as a {kind}" for kind in ("finding", "suspicion", "warning"))
     )
     return int(located < len(faulty) or bool(alarms))
 
@@ -170,7 +200,7 @@ def main() -> int:
     parser.add_argument("--plan", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.name is None:
-        print("\n".join(f"{name:20} {fault.job.__doc__}" for name, fault in FAULTS.items()))
+        print("\n".join(f"{name:22} {fault.job.__doc__}" for name, fault in FAULTS.items()))
         print(f"\ncorrect: {', '.join(CORRECT)}")
     elif arguments.name == "train":
         train(arguments.folder, [Case(*case) for case in json.loads(arguments.plan)])

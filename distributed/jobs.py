@@ -26,6 +26,10 @@ class Job:
     steps = 3
     single: type[Job] | None = None
     dropout = 0.0
+    # That of AdamW.
+    rate = 1e-3
+    # False if it does on purpose what `check` suspects.
+    is_plain = True
 
     def __init__(self, precision: str = "float32", optimizer: str = "AdamW", faulty: bool = False):
         self.precision, self.optimizer_name, self.faulty = precision, optimizer, faulty
@@ -58,18 +62,31 @@ class Job:
     def update(self, step: int) -> None:
         self.optimizer.step()
 
+    def clear(self) -> None:
+        self.optimizer.zero_grad()
+
+    def train(self, step: int) -> None:
+        self.backward(step, *self.batch(step))
+        self.update(step)
+        self.clear()
+
+    def models(self) -> Any:
+        return self.model
+
+    def optimizers(self) -> list[Any]:
+        rate = self.rate if self.optimizer_name == "AdamW" else 0.1
+        return [getattr(torch.optim, self.optimizer_name)(self.model.parameters(), lr=rate)]
+
     def run(self) -> None:
         torch.manual_seed(0)
         self.model = self.spread(
             self.build().to(torch.bfloat16 if self.precision == "bfloat16" else torch.float32)
         )
-        rate = 1e-3 if self.optimizer_name == "AdamW" else 0.1
-        self.optimizer = getattr(torch.optim, self.optimizer_name)(self.model.parameters(), lr=rate)
-        with ed.watch(self.model, self.optimizer), ed.watch_collectives():
+        optimizers = self.optimizers()
+        self.optimizer = optimizers[0]
+        with ed.watch(self.models(), optimizers), ed.watch_collectives():
             for step in range(self.steps):
-                self.backward(step, *self.batch(step))
-                self.update(step)
-                self.optimizer.zero_grad()
+                self.train(step)
 
 
 class Ddp(Job):

@@ -15,8 +15,8 @@ from faults import FAULTS
 pytestmark = pytest.mark.xdist_group("gallery")
 # Half of the combinations, to keep the suite short. The gallery's score runs all.
 KINDS = [("float32", "AdamW"), ("bfloat16", "AdamW"), ("autocast", "SGD")]
-FAULTY = gallery.fault_cases("faulty")
-CORRECT = gallery.fault_cases("correct") + [case for case in gallery.correct_cases() if case[2:] in KINDS]
+FAULTY = gallery.fault_cases("faulty", FAULTS)
+CORRECT = gallery.fault_cases("correct", FAULTS) + [case for case in gallery.correct_cases() if case[2:] in KINDS]
 # Fingerprints share all but the last step of the judging, so a sample of the correct runs will do.
 SAMPLE = CORRECT[: len(FAULTS)] + CORRECT[len(FAULTS) :: 5]
 # Those that also run without recording: each layout at least once.
@@ -72,7 +72,7 @@ def test_adapters_name_the_axes_of_a_ranks_groups(roots, name, groups):
 )
 def test_a_correct_run_is_quiet(roots, level, case):
     for report in gallery.reports(roots[level], case):
-        assert gallery.is_quiet(report), report
+        assert gallery.is_quiet(case, report), report
 
 
 @pytest.mark.parametrize(

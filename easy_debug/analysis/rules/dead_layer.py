@@ -47,8 +47,8 @@ class DeadLayer(LawRule):
     gives = "a suspicion, on the first such module, with what changed just before"
     causes = "ReLUs that a large update has pushed below zero, or weights that were zeroed."
     ignore_if = "The job prunes or gates that layer off on purpose."
-    faulty = "mlp.up.bias.data.fill_(-1e4)  # a mask meant for the scores"
-    correct = "scores.masked_fill_(mask, -1e4)"
+    faulty = "mask = mlp.up.bias.detach().fill_(-1e4)"
+    correct = "mask = mlp.up.bias.detach().clone().fill_(-1e4)"
 
     def __init__(self, check: Check):
         super().__init__(check)

@@ -42,8 +42,8 @@ class Spike(LawRule):
     gives = "a suspicion, on the first tensor that left its past, with what changed just before"
     causes = "A jump of the learning rate, a batch that is unlike the others, or weights that were overwritten."
     ignore_if = "The job changes its task, its data or its loss there."
-    faulty = "rate = peak * (1 + cos(pi * (step % period) / period)) / 2  # restarts by mistake"
-    correct = "rate = peak * (1 + cos(pi * min(step / period, 1))) / 2"
+    faulty = 'group["lr"] = peak * warm_up(step) if step < 12 else decay(step)'
+    correct = 'group["lr"] = peak * (warm_up(step) if step < 12 else decay(step))'
 
     def __init__(self, check: Check):
         super().__init__(check)
