@@ -280,7 +280,7 @@ BROKEN_LAWS = {
     "no-gradient": _finding(CutOffBlock, "param", "blocks.0.inner.norm1.weight", 0),
     "not-optimized": _finding(ReplacedWeights, "param", "embed.weight", 0),
     "wrong-update": _finding(ListedTwice, "update", "embed.weight", 0),
-    "update-rounded-away": _suspicion(CoarseWeights, "update", "blocks.0.mlp.up.weight", 0),
+    "update-rounded-away": _suspicion(CoarseWeights, "update", "blocks.0.mlp.down.weight", 0),
     "stale-master": _finding(EarlyMasters, "param", "embed.weight", 0),
     "optimizer-state-lost": _suspicion(OptimizerEachEpoch, "optimizer_state", "embed.weight", 2),
     "changed-outside-step": _suspicion(AverageLeftIn, "param", "embed.weight", 2),

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from easy_debug.analysis.findings.training import ChangedSince
 from easy_debug.analysis.laws.process_step import ProcessStep, plain_leaf
 from easy_debug.analysis.laws.sampled import common, norm, spacing
 from easy_debug.analysis.options import Options
+from easy_debug.schema.events import OptimizerFacts
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import MASTER
 from easy_debug.store.runs.index import Index
@@ -42,6 +44,15 @@ def _change(left: Leaf, found: Leaf) -> float | None:
     return None if _is_clamp(old, new) and new.any() else norm(difference) / (norm(old) or norm(new))
 
 
+def _may_be_undone(process: ProcessStep, left: Leaf, updated: Leaf | None) -> bool:
+    """Whether the change may have been only for a pass that trains nothing."""
+    if not process.begins_without_gradients:
+        return False
+    if updated is None or not any(facts.formula for facts in process.index.events(OptimizerFacts)):
+        return True
+    return updated.before is not None and _change(left, structs.replace(updated, samples=updated.before)) is None
+
+
 class Edits:
     def __init__(self, run: Run, options: Options):
         # What each process's last update left.
@@ -54,16 +65,15 @@ class Edits:
     def take(self, process: ProcessStep) -> None:
         left = self._left.pop(process.index, {})
         turns = process.turns.values()
+        updated = {leaf.path: leaf for turn in turns for record in turn.updates for leaf in record.leaves}
         for name, leaf in left.items() if process.follows else ():
             weight = plain_leaf(process.weights.get(name))
             if weight is None:
                 continue
             self.judged += 1
-            if weight.samples != leaf.samples:
+            if weight.samples != leaf.samples and not _may_be_undone(process, leaf, updated.get(name)):
                 self._compare(process, name, leaf, weight)
-        self._left[process.index] = {
-            leaf.path: leaf for turn in turns for record in turn.updates for leaf in record.leaves
-        }
+        self._left[process.index] = updated
 
     def _compare(self, process: ProcessStep, name: str, left: Leaf, weight: Leaf) -> None:
         # What the optimizer left is then the master. Whether the weight follows that is a law of its own.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from easy_debug.schema.events import LossScale, OptimizerFacts
 from easy_debug.schema.leaf import Leaf
-from easy_debug.schema.record import WITH_GRADIENTS, Record, is_inside
+from easy_debug.schema.record import WITH_GRADIENTS, WITHOUT_GRADIENTS, Record, is_inside
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.stored_record import StoredRecord
@@ -61,6 +61,9 @@ class ProcessStep:
         self.weights = {record.name: record for record in by_role[Role.PARAM] if record.leaves}
         self.final_weights = {record.name: record for record in by_role[Role.RESULT] if record.leaves}
         self.inputs = [record for record in by_role[Role.INPUT] if record.root == WITH_GRADIENTS]
+        firsts = {record.name: record.root for record in reversed(by_role[Role.INPUT]) if record.root}
+        # If so, `weights` may be an average that was swapped in for a validation in train mode.
+        self.begins_without_gradients = WITHOUT_GRADIENTS in firsts.values()
         self.outputs = by_role[Role.OUTPUT]
         self.losses = [record for record in by_role[Role.LOSS] if record.name == "loss"]
         self._targets = [record for record in by_role[Role.LOSS] if record.name == "target"]

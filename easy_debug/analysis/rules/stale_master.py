@@ -57,7 +57,7 @@ class StaleMaster(LawRule):
     def observe(self, process: ProcessStep) -> None:
         for name, apart in self._waiting.pop(process.index, {}).items():
             self._settle(apart, plain_leaf(process.weights.get(name)) if process.follows else None)
-        for turn in process.turns.values():
+        for turn in () if process.follows and process.begins_without_gradients else process.turns.values():
             for name, state in turn.states.items():
                 # A master is recorded last.
                 if not state.leaves or (master := state.leaves[-1]).path != MASTER or master.samples is None:

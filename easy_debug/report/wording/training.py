@@ -17,6 +17,10 @@ def _share(share: float) -> str:
     return f"{share * 100:.2g}%" if share < 0.995 else f"{share * 100:,.0f}%" if math.isfinite(share) else "all"
 
 
+def _times(ratio: float) -> str:
+    return f"{ratio:,.0f} times" if 10 <= ratio < 1e6 else f"{number(ratio, 2)} times"
+
+
 def _passes(numbers: Sequence[int], of: int) -> str:
     """They count from 0, as micro-batches do."""
     return f"{name_numbers('backward pass', numbers).replace('passs', 'passes')} of {of}"
@@ -244,7 +248,8 @@ def _changed_since(evidence: facts.ChangedSince, subject: Subject) -> str:
 
 @lines.register
 def _changed_by(evidence: facts.ChangedSince, subject: Subject) -> Iterator[str]:
-    yield f"step {subject.finding.step} begins with a weight that is {_share(evidence.error)} off what the optimizer left"
+    by = f"{_share(evidence.error)} of" if evidence.error < 10 else _times(evidence.error)
+    yield f"step {subject.finding.step} begins with a weight that is off what the optimizer left by {by} its size"
 
 
 @headline.register
@@ -280,13 +285,13 @@ def _same_seed(evidence: facts.SameSamples, subject: Subject) -> Iterator[str]:
 
 @headline.register
 def _leaps(evidence: facts.Leap, subject: Subject) -> str:
-    return f"{evidence.place} leaps to {number(evidence.size / evidence.usual, 2)} times its recent size{subject.where}"
+    return f"{evidence.place} leaps to {_times(evidence.size / evidence.usual)} its recent size{subject.where}"
 
 
 @lines.register
 def _leap(evidence: facts.Leap, subject: Subject) -> Iterator[str]:
     leaps = [each for each in subject.finding.evidence if isinstance(each, facts.Leap)]
-    label = "the first to leave its past is " if evidence is leaps[-1] else ""
+    label = "the first to leave its past is " if evidence is leaps[-1] else "root mean square of "
     yield (
         f"{label}{evidence.place}: {number(evidence.size, 3)}, after at most {number(evidence.usual, 3)} "
         f"in {count(evidence.steps, 'step')}"
@@ -315,7 +320,7 @@ def _weight_changed(evidence: facts.WeightChanged, subject: Subject) -> Iterator
 
 @lines.register
 def _gradient_leapt(evidence: facts.GradientLeapt, subject: Subject) -> Iterator[str]:
-    yield f"just before, at step {evidence.step}, the gradient was {number(evidence.ratio, 2)} times its recent size"
+    yield f"just before, at step {evidence.step}, the gradient was {_times(evidence.ratio)} its recent size"
 
 
 @lines.register
