@@ -10,6 +10,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 import capturing
 import detection
+import laws
 import reading
 
 ALL = {
@@ -31,6 +32,7 @@ ALL = {
             reading.big_files,
             reading.scale,
             reading.sharded_modules,
+            laws.laws,
             detection.smallest_fault,
         ),
     )

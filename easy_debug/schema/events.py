@@ -71,7 +71,7 @@ class OptimizerFacts(Event, tag="optimizer"):
     """Which of a model's parameters an optimizer holds, from a step on."""
 
     step: int
-    # Counts the optimizers of the process, in the order in which they first stepped.
+    # Counts the optimizers of the process in this run, in the order in which they first stepped.
     number: int
     type: str
     # The prefix of the model, and for each of the optimizer's groups the names of its parameters there.

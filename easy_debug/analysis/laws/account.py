@@ -161,10 +161,13 @@ class Account:
         factor = total.dot(self.gradient) / squares if squares else 0.0
         return self.judged(np.array([factor]), abs(factor), self.gradient - factor * total, rows)
 
+    def can_tell(self, unknowns: int, where: slice = slice(None)) -> bool:
+        return int(np.count_nonzero(self.gradient[where])) >= 8 + 2 * unknowns
+
     def fit(self, columns: Iterable[np.ndarray], rows: np.ndarray, where: slice = slice(None)) -> Fit | None:
         """Return None if there are too few samples to rule out a fit by chance."""
         matrix, gradient = np.stack(list(columns), axis=1)[where], self.gradient[where]
-        if np.count_nonzero(gradient) < 8 + 2 * matrix.shape[1]:
+        if not self.can_tell(matrix.shape[1], where):
             return None
         # Columns may differ by a loss scale, which would pass for a lack of rank.
         sizes = np.linalg.norm(matrix, axis=0)

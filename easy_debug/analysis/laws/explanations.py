@@ -28,6 +28,8 @@ class Balance(NamedTuple):
     evidence: Evidence | None = None
     # The size to which its elements were clipped.
     bound: float | None = None
+    # Whether its ranks or its passes count unlike each other, in a way that correct jobs use.
+    is_reweighted: bool = False
 
 
 def _of_fit(account: Account, fit: Fit, allowed: float) -> Balance:
@@ -102,7 +104,7 @@ class _Search:
             if squares := self._sum[span].dot(self._sum[span]):
                 factors[entry.rank] = float(self._sum[span].dot(account.gradient[span]) / squares)
                 fitted[span] = factors[entry.rank] * self._sum[span]
-        if len(factors) < 2 or np.count_nonzero(account.gradient) < 8 + 2 * len(factors):
+        if len(factors) < 2 or not account.can_tell(len(factors)):
             return None
         fit = account.judged(np.empty(0), max(map(abs, factors.values())), account.gradient - fitted, self._rows)
         # A shard of zeros is what a mask on some rows makes.
@@ -124,7 +126,8 @@ class _Search:
         # A pass that only probes a batch, as sharpness-aware and adversarial training make, loses no data.
         kept = set().union(*(self._batch(label) for label in weights if label not in lost))
         wasted = [places[label] for label in lost if kept.isdisjoint(self._batch(label))]
-        return Balance(self._account, evidence=facts.LostPasses(wasted, len(columns)) if wasted else None)
+        evidence = facts.LostPasses(wasted, len(columns)) if wasted else None
+        return Balance(self._account, evidence=evidence, is_reweighted=not wasted)
 
     def _batch(self, label: int) -> set[object]:
         return _batch_of(*self._account.term_at(int(self._numbers[self._passes == label][0])))
@@ -163,7 +166,7 @@ class _Search:
         lacking = [rank for rank, weight in weights.items() if abs(weight) < _NEAR / len(columns)]
         if not lacking or any(abs(weight - 1) > _NEAR for rank, weight in weights.items() if rank not in lacking):
             # A mean that weighs the ranks, as by their numbers of tokens.
-            return Balance(account)
+            return Balance(account, is_reweighted=True)
         kept = [rank for rank in columns if rank not in lacking]
         return Balance(account, evidence=facts.SomeRanks(account.pieces[0].entry.rank, kept, self._group, [0], 1))
 

@@ -51,5 +51,5 @@ class NotOptimized(LawRule):
         return breaches
 
     def finish(self) -> None:
-        self.has_judged = self._roster.has_gradients
+        self.has_judged = self._roster.has_gradients and self.can_apply()
         self.tell(self._breaches())

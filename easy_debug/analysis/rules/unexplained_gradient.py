@@ -29,6 +29,8 @@ class UnexplainedGradient(LedgerRule):
         for update in self.ledger.updates:
             odd = [each for each in update.balances if each.evidence is not None]
             # A small tensor has too few samples to show what explains the others.
+            if any(each.is_reweighted for each in update.balances):
+                odd = [each for each in odd if each.account.can_tell(len(each.account.terms))]
             if all(isinstance(each.evidence, Unexplained) for each in odd):
                 self.tell([self.breach(each, is_certain=False) for each in odd], step)
             if len(update.clusters) == 1:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -25,15 +23,6 @@ from easy_debug.schema.record import MASTER, STEP_COUNTER, Record
 from easy_debug.schema.roles import Role
 from easy_debug.tensors.torch_tensors import is_ordinary
 from easy_debug.tensors.trees import walk
-
-_numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-_next_number = itertools.count()
-
-
-def number_of(optimizer: Any) -> int:
-    if optimizer not in _numbers:
-        _numbers[optimizer] = next(_next_number)
-    return _numbers[optimizer]
 
 
 def _unscaled(gradient: torch.Tensor, optimizer: Any) -> torch.Tensor:
@@ -108,7 +97,7 @@ class UpdateRecords:
     ) -> None:
         """`terms` has the leaves of each parameter's local gradients."""
         template = structs.replace(self._records.new(Role.GRAD), skipped=update.skipped)
-        of_held = structs.replace(template, optimizer=number_of(update.optimizer))
+        of_held = structs.replace(template, optimizer=self._records.number_of(update.optimizer))
         for held in self._gradients(tree, stretches, only_held):
             value = Value("", _unscaled(held.tensor, update.stepping), None, new_descent(terms.get(held.name, ())))
             named = self._state.named(held.name, [value], self._state.layout_of(held))
@@ -116,7 +105,10 @@ class UpdateRecords:
 
     def moments(self, update: Update, stretches: dict[str, Stretch]) -> None:
         template, states = self._records.new(Role.OPTIMIZER_STATE), holdings.states(update.stepping)
-        template.owner_type, template.optimizer = type(update.optimizer).__name__, number_of(update.optimizer)
+        template.owner_type, template.optimizer = (
+            type(update.optimizer).__name__,
+            self._records.number_of(update.optimizer),
+        )
         for name, stretch in stretches.items():
             layout = self._state.layout_of_stretch(name, stretch)
             values = list(
@@ -129,7 +121,10 @@ class UpdateRecords:
     def settings(self, update: Update) -> None:
         group = self._state.facts.groups.get(Axis.DATA)
         template = self._records.new(Role.OPTIMIZER)
-        template.owner_type, template.optimizer = type(update.optimizer).__name__, number_of(update.optimizer)
+        template.owner_type, template.optimizer = (
+            type(update.optimizer).__name__,
+            self._records.number_of(update.optimizer),
+        )
         values = list(_numeric_settings(update.groups))
         layout = None if group is None else Replicated(group=group)
         self._records.put(template, Named(self._state.full_name("optimizer"), values, None, layout))
@@ -149,7 +144,7 @@ class UpdateRecords:
             for group in all_groups
         ]
         facts = OptimizerFacts(
-            0, number_of(optimizer), type(optimizer).__name__, self._state.prefix, groups, flags
+            0, self._records.number_of(optimizer), type(optimizer).__name__, self._state.prefix, groups, flags
         )
         facts.formula, facts.extended = holdings.formula(update.stepping)
         facts.idle = [tuple(stray.shape) for stray in strays if stray.requires_grad and stray.grad is None]

@@ -56,6 +56,12 @@ class StepRecords:
         if self.session is not None:
             self._level = self.filters.level or self.session.settings.level
 
+    def number_of(self, optimizer: object) -> int:
+        assert self.session is not None
+        if optimizer not in self.session.optimizers:
+            self.session.optimizers[optimizer] = next(self.session.optimizer_numbers)
+        return self.session.optimizers[optimizer]
+
     def _level_of(self, role: Role) -> Level:
         if role is Role.OPTIMIZER_STATE and not (self.phases.are_named and self._level is Level.TENSOR):
             return Level.FINGERPRINT

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from easy_debug.adapters import holdings
 from easy_debug.adapters.interface import Stretch
 from easy_debug.capture.probes.model_state import ModelState
-from easy_debug.capture.probes.optimizer import cut, number_of
+from easy_debug.capture.probes.optimizer import cut
 from easy_debug.capture.probes.step_records import Named, StepRecords
 from easy_debug.capture.recording.recorder import Draft, Value
 from easy_debug.capture.runtime.clock import Update
@@ -44,7 +44,10 @@ class UpdatedWeights:
         if update.is_first:
             self.forget()
             self._record = self._records.new(Role.UPDATE)
-            self._record.optimizer, self._record.skipped = number_of(update.optimizer), update.skipped
+            self._record.optimizer, self._record.skipped = (
+                self._records.number_of(update.optimizer),
+                update.skipped,
+            )
             self._record.owner_type, self._record.level = type(update.optimizer).__name__, Level.FINGERPRINT
         has_formula = holdings.formula(update.stepping)[0] is not None
         states = holdings.states(update.stepping)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import os
 import socket
+import weakref
 from collections import Counter
 from collections.abc import Hashable
 from types import FrameType
@@ -72,6 +74,9 @@ class Session:
         self._said: set[Hashable] = set()
         self._settings_numbers: dict[NumericSettings, int] = {}
         self._packages: dict[str, str] | None = None
+        # Each optimizer's number, in the order in which they first stepped.
+        self.optimizers: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self.optimizer_numbers = itertools.count()
 
     def continues(self, settings: Settings, me: Identity, run_id: str) -> bool:
         """Take on new settings or a world size, unless they call for another writer."""

@@ -1,0 +1,48 @@
+"""A correct and unchanged job: fine-tunes all of distilgpt2 on Python's reference manual. Needs the `examples` extra.
+
+torchrun --nproc-per-node 2 -m easy_debug run --level fingerprint distributed/long_finetune.py
+easy-debug check logs/default --strict
+"""
+
+import argparse
+import contextlib
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
+
+NAME, LENGTH, MICRO_BATCHES = "distilbert/distilgpt2", 32, 2
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("--steps", type=int, default=200)
+steps = parser.parse_args().steps
+
+dist.init_process_group("gloo")
+text = " ".join(" ".join(topics.values()).split())
+tokens = AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt", verbose=False).input_ids[0]
+samples = tokens.split(LENGTH)[:-1]
+batches = iter(DataLoader(samples, 2, sampler=DistributedSampler(samples)))
+
+model = DistributedDataParallel(AutoModelForCausalLM.from_pretrained(NAME).train())
+optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
+schedule = get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
+torch.manual_seed(dist.get_rank())
+
+for step in range(steps):
+    for micro in range(MICRO_BATCHES):
+        batch = next(batches)
+        with model.no_sync() if micro < MICRO_BATCHES - 1 else contextlib.nullcontext():
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = model(batch, labels=batch).loss
+            (loss / MICRO_BATCHES).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    schedule.step()
+    optimizer.zero_grad()
+    if dist.get_rank() == 0 and step % 20 == 0:
+        print(f"step {step}: loss {loss.item():.3f}", flush=True)
+
+dist.destroy_process_group()

@@ -1,0 +1,30 @@
+import pytest
+from training import Loop, assert_passes, said
+
+
+class Disturbed(Loop):
+    steps, rate, data, weight = 18, 1e-2, 1, 1
+
+    def before(self, step):
+        self.optimizer.param_groups[0]["lr"] = self.rate if step == 14 else 1e-2
+        self.weights[2].data *= self.weight if step == 14 else 1
+
+    def batch(self, step, micro=0):
+        return super().batch(step) * (self.data if step == 14 else 1)
+
+
+@pytest.mark.parametrize(
+    ("disturbance", "name", "step", "cause"),
+    [
+        ({"rate": 3.0}, "0.weight", 15, "at step 14, the rate went from 0.01 to 3"),
+        ({"data": 100}, "", 14, "which leaves the batch"),
+        ({"weight": 30}, "2.weight", 14, "the weight 2.weight was changed outside the optimizer"),
+    ],
+)
+def test_the_first_tensor_is_named_with_what_changed(disturbance, name, step, cause):
+    report = Disturbed(**disturbance).check(detailed=True, ignore="changed-outside-step")
+    assert said(report) == [("suspicion", "spike", name, step)] and cause in str(report)
+
+
+def test_a_steady_run_is_quiet():
+    assert_passes(Disturbed(steps=60).check(), "spike")

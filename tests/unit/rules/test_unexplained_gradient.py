@@ -1,0 +1,20 @@
+import pytest
+from recording import numbers
+from training import Loop, assert_passes, said
+
+
+class Edited(Loop):
+    def between(self, step):
+        self.weights[2].grad = self.edit(self.weights[2].grad)
+
+
+@pytest.mark.parametrize("edit", [lambda x: x.flip(0), lambda x: x + 0.1 * numbers(4, 16)])
+def test_an_edit_of_no_known_kind_is_suspected(edit):
+    assert said(Edited(edit=edit).check()) == [("suspicion", "unexplained-gradient", "2.weight", 0)]
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda x: x.clamp(-0.05, 0.05), lambda x: x * (numbers(4, 16) > 0), lambda x: x.bfloat16().float()]
+)
+def test_a_clamp_a_mask_and_rounding_are_known(edit):
+    assert_passes(Edited(edit=edit).check(), "unexplained-gradient")
