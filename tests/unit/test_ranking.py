@@ -30,6 +30,9 @@ RELEASED = """
     collective-mismatch crossed-collectives dtype-mismatch duplicate-batch duplicate-value hang missing-on-rank
     missing-value non-finite rank-failed recompute-mismatch replica-mismatch shape-mismatch shared-generator
     straggler unreceived-send value-mismatch wrong-collective-result
+    changed-outside-step clipped-while-scaled dead-layer lost-gradient no-gradient not-optimized optimizer-state-lost
+    repeated-batch spike stale-gradient stale-master trained-in-eval-mode uneven-gradient-scale unexplained-gradient
+    unreduced-gradient update-rounded-away wrong-update
 """
 
 
