@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from launching import finished, python, script, started, torchrun, until
-from recording import cli
+from recording import cli, mlp, recording, train
 from training import Loop, said
 
 import easy_debug as ed
@@ -97,6 +97,20 @@ def test_the_laws_do_not_pass_a_run_that_has_no_samples_of_updates():
     shutil.copytree(Path(__file__).parent / "formats/version_1_fingerprints", "old")
     checks = {each["code"]: each["status"] for each in ed.check("old").checks}
     assert {checks[code] for code, rule in all_rules().items() if issubclass(rule, LawRule)} == {"skipped"}
+
+
+def test_a_job_whose_optimizer_was_not_watched_is_told_what_was_not_checked():
+    with recording("run") as folder, ed.watch(model := mlp()):
+        train(model, torch.optim.SGD(model.parameters(), 0.1))
+    assert "(no optimizer's step was recorded)" in str(ed.check(folder))
+
+
+def test_gradients_that_were_not_recorded_are_not_lost():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with recording("run") as folder, ed.watch(model, optimizer, phases=["local_grad", "optimizer"]):
+        train(model, optimizer)
+    assert said(ed.check(folder)) == []
 
 
 def has_steps(steps):

@@ -22,6 +22,8 @@ NAMES = """
     torch.autograd:_engine_run_backward torch._dynamo.convert_frame:_compile torch.nn:Module._call_impl
     torch._C:_get_cudnn_enabled torch._C:_get_cudnn_benchmark torch._C:_get_cudnn_deterministic
     torch._C:_get_deterministic_algorithms torch._C:_functions.MseLossBackward0._raw_saved_target
+    torch.optim.optimizer:_global_optimizer_pre_hooks torch.optim.optimizer:_global_optimizer_post_hooks
+    torch.nn.modules.dropout:_DropoutNd torch.nn.modules.batchnorm:_NormBase
     os:environ._data threading:_register_atexit pickle:_Unpickler
 """
 

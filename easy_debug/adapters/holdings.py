@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -54,6 +55,9 @@ def formula(optimizer: Any) -> tuple[str | None, bool]:
     has_hooks = any(
         each._optimizer_step_pre_hooks or each._optimizer_step_post_hooks for each in (optimizer, working)
     )
+    shared = sys.modules[torch.optim.Optimizer.__module__]
+    for hook in (*shared._global_optimizer_pre_hooks.values(), *shared._global_optimizer_post_hooks.values()):
+        has_hooks |= not type(hook).__module__.startswith("easy_debug.")
     return kind.__name__, has_hooks or type(working) is not kind
 
 

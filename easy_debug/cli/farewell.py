@@ -32,6 +32,7 @@ class Farewell:
         shown = folder
         with contextlib.suppress(FileNotFoundError):  # The script may have left the working directory deleted.
             shown = folder if os.path.relpath(folder).startswith("..") else os.path.relpath(folder)
+        say(f"the run is in {shown}")
         me = job.who()
         is_one_host = os.environ.get("LOCAL_WORLD_SIZE") in (None, str(me.world_size))
         if self._wants_verdict and not has_failed and not me.rank and is_one_host and os.getpid() == self._pid:
@@ -59,7 +60,7 @@ class Farewell:
         return []
 
     def _tell(self, folder: str, verdict: list[str]) -> None:
-        say(f"the run is in {folder}", *verdict, f"next: easy-debug check {shlex.quote(folder)}")
+        say(*verdict, f"next: easy-debug check {shlex.quote(folder)}")
 
 
 def say(*lines: str) -> None:

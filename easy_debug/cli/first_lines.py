@@ -6,14 +6,18 @@ import itertools
 import socket
 import sys
 import time
+from pathlib import Path
 
 from easy_debug.analysis.timeline import completeness, endings
 from easy_debug.api import check
+from easy_debug.schema.file_names import index_name
 from easy_debug.store.runs.run import Run, open_run
 
 # Ranks end at about the same time.
 _LONGEST_WAIT, _PAUSE = 3.0, 0.05
 _MOST_LINES = 5
+# In bytes. More cannot be judged in the time that there is.
+_LARGEST_INDEXES = 300 << 20
 
 
 def _is_whole_and_here(run: Run) -> bool:
@@ -29,6 +33,8 @@ def _is_whole_and_here(run: Run) -> bool:
 
 
 def main(folder: str) -> None:
+    if sum(index.stat().st_size for index in Path(folder).rglob(index_name("*"))) > _LARGEST_INDEXES:
+        return
     run = open_run(folder)
     if _is_whole_and_here(run):
         report = check(run)

@@ -15,7 +15,7 @@ from easy_debug.report.finding_view import FindingView
 from easy_debug.report.wording import budgets, training
 
 _COLOURS = {Verdict.IDENTICAL: "32", Verdict.CLOSE: "32", Verdict.DIFFERENT: "31", Verdict.INCONCLUSIVE: "33"}
-_SHOWN_WARNINGS, _SHOWN_SUSPICIONS = 5, 3
+_SHOWN_WARNINGS, _SHOWN_SUSPICIONS, _SHOWN_CODES = 5, 3, 7
 _LONGEST_LINE, _LONGEST_REASON = 440, 80
 Findings = Sequence[FindingView]
 
@@ -59,7 +59,7 @@ def skipped(outcome: Outcome) -> list[str]:
     for code, status, reason, applies in outcome.checks if outcome.compared or outcome.findings else ():
         if status is Status.SKIPPED and applies:
             by_reason.setdefault(shorten(reason or "", _LONGEST_REASON), []).append(code)
-    groups = [f"{', '.join(codes)} ({reason})" for reason, codes in by_reason.items()]
+    groups = [f"{some(codes, _SHOWN_CODES)} ({reason})" for reason, codes in by_reason.items()]
     return [f"not checked: {'; '.join(groups)}"] if groups else []
 
 
@@ -99,7 +99,7 @@ def notes(outcome: Outcome) -> list[str]:
 
 def ledger(outcome: Outcome) -> list[str]:
     """Return one line on what became of the gradients, or none."""
-    return [training.factor(*outcome.gradient_factor)] if outcome.gradient_factor else []
+    return [training.factor(ends[0], ends[1])] if (ends := outcome.gradient_factor) else []
 
 
 def footer(outcome: Outcome) -> str:

@@ -11,6 +11,8 @@ from easy_debug.analysis.executors import Mapper, mapper
 from easy_debug.analysis.findings.charts import Charts, LastCalls, State
 from easy_debug.analysis.findings.finding import Kind
 from easy_debug.analysis.findings.outcome import Outcome
+from easy_debug.analysis.findings.training import Factor
+from easy_debug.analysis.laws.ledger import Ledger
 from easy_debug.analysis.laws.process_step import ProcessStep
 from easy_debug.analysis.matching import environments
 from easy_debug.analysis.matching.collectives import RankLog
@@ -172,6 +174,7 @@ class _Examination:
         registry.conclude(self.rules, self.check.ranking, outcome)
         if self.everything:
             self._report_lost_index()
+            outcome.gradient_factor = [Factor(*end) for end in self.check.study(Ledger).factor.ends()]
             self._report_collectives()
         registry.report_filters(options, outcome)
         self.emptiness.report(outcome)

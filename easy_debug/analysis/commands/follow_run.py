@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,8 +30,8 @@ class _Follower:
     def __init__(self, run: Run, options: Options, patience: float, on_wait: Callable[[Outcome], None]):
         self._run, self._options, self._patience, self._on_wait = run, options, patience, on_wait
         self._overlap = WINDOW + 1 if options.strict else _OVERLAP
-        self._judged_steps = 0
-        self._last_record = self._last_look = time.monotonic()
+        self._judged_steps = self._checked_steps = 0
+        self._last_record, self._last_look = time.monotonic(), -math.inf
         self._has_told = False
 
     def _is_final(self, finding: Finding) -> bool:
@@ -52,17 +53,26 @@ class _Follower:
         self._judged_steps = max(len(steps) - 1, 0)
         return replace(self._options, steps=(self._options.steps or Selection.parse("*")).starting_at(first))
 
+    def _is_alarmed(self) -> bool:
+        outcome = check_run(self._run, self._newest_steps(), everything=True)
+        # What needs many steps cannot be told from a few.
+        outcome.findings = [each for each in outcome.findings if not rule_named(each.code).settles_after]
+        return self._ends_it(outcome)
+
     def look(self) -> Outcome | None:
-        if self._run.update():
+        is_new = self._run.update() > 0
+        if is_new:
             self._last_record, self._has_told = time.monotonic(), False
         if endings.has_ended(self._run, self._patience):
             self._run.update()
             return check_run(self._run, self._options, everything=True)
-        if self._last_record < self._last_look > time.monotonic() - _IDLE_PAUSE:
+        if not is_new and time.monotonic() - self._last_look < _IDLE_PAUSE:
             return None
-        self._last_look = time.monotonic()
-        if not self._ends_it(check_run(self._run, self._newest_steps(), everything=True)):
+        self._last_look, steps = time.monotonic(), len(self._run.steps)
+        # All steps are checked each time that they have doubled, which at most doubles the work.
+        if not self._is_alarmed() and steps < 2 * self._checked_steps:
             return None
+        self._checked_steps = max(steps, 1)
         outcome = check_run(self._run, self._options, everything=True)
         return outcome if self._ends_it(outcome) else None
 

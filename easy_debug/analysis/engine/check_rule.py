@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol, TypeVar
 
@@ -31,8 +32,6 @@ from easy_debug.store.runs.stored_record import StoredRecord
 class Study(Protocol):
     """What several laws need worked out of each step."""
 
-    def __init__(self, run: Run, options: Options): ...
-
     def take(self, process: ProcessStep) -> None: ...
 
     def end_step(self) -> None: ...
@@ -55,12 +54,12 @@ class Check:
         # The names of which the filters have let any leaf through.
         self._admitted: set[str] = set()
         # In the order in which they are shown a step.
-        self.studies: dict[type, Study] = {}
+        self.studies: dict[object, Study] = {}
 
-    def study(self, kind: type[SomeStudy]) -> SomeStudy:
-        """Return the one of this kind that all rules share."""
+    def study(self, kind: Callable[..., SomeStudy], *others: Callable[..., Study]) -> SomeStudy:
+        """Return the one of this kind that all rules share. It is made of the run, the options and `others`."""
         if kind not in self.studies:
-            self.studies[kind] = kind(self.run, self.options)
+            self.studies[kind] = kind(self.run, self.options, *map(self.study, others))
         return self.studies[kind]  # type: ignore[return-value]
 
     def select(self, records: list[Record]) -> list[Record]:

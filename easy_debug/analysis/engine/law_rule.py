@@ -10,6 +10,7 @@ from easy_debug.analysis.findings.evidence import Evidence
 from easy_debug.analysis.findings.finding import Cause, Finding, Kind
 from easy_debug.analysis.findings.position import Moment, Position, Tier
 from easy_debug.analysis.findings.training import Extent
+from easy_debug.analysis.laws.audit import Audit
 from easy_debug.analysis.laws.explanations import Balance
 from easy_debug.analysis.laws.ledger import Ledger
 from easy_debug.analysis.laws.process_step import ProcessStep
@@ -43,8 +44,9 @@ class LawRule(CheckRule):
     correct: ClassVar[str]
     # Why it had nothing to go by, if so.
     lacks: ClassVar[str] = "nothing that it looks at was recorded"
-    # What its breaches are named after.
+    # What its breaches are named after, and the role that it gives to a breach on a gradient's record.
     noun: ClassVar[str] = "parameter"
+    role_of_gradients: ClassVar[Role] = Role.GRAD
 
     def __init__(self, check: Check):
         super().__init__(check)
@@ -55,10 +57,16 @@ class LawRule(CheckRule):
     def observe(self, process: ProcessStep) -> None:
         """Called with each process's part of a step, before `visit`."""
 
-    def can_apply(self) -> bool:
+    @property
+    def has_optimizer(self) -> bool:
         return any(index.events(OptimizerFacts) for index in self.check.run.indexes)
 
+    def can_apply(self) -> bool:
+        return self.has_optimizer or Role.LOCAL_GRAD in self.check.roles
+
     def why_skipped(self) -> str | None:
+        if not (self.has_judged or self.has_optimizer or self.options.ignores(self.code)):
+            return "no optimizer's step was recorded"
         return super().why_skipped() or (None if self.has_judged else self.lacks)
 
     def hears(self, stored: StoredRecord) -> bool:
@@ -88,22 +96,41 @@ class LawRule(CheckRule):
             if each.stored.record.name == names[0]
             for rank in each.ranks or [each.stored.rank]
         }
-        finding, extent = self.finding_of(breaches[0], sorted(ranks), step), Extent(names, self.noun)
+        finding, extent = self._finding_of(breaches[0], sorted(ranks), step), Extent(names, self.noun)
         finding.evidence.append(extent)
         if self.report(finding) if is_certain else self.suspect(finding):
             self._extents[is_certain] = number, extent
 
-    def finding_of(self, breach: Breach, ranks: list[int], step: Step | None) -> Finding:
+    def _finding_of(self, breach: Breach, ranks: list[int], step: Step | None) -> Finding:
         record = breach.stored.record
         # Once the step's order is gone, a record goes with its part of the step.
         moment = Moment.AFTER_RECORDS if record.role.traits.part is StepPart.UPDATE else Moment.RECORDS
         position = step.position_of(breach.stored) if step else Position.at(record.step, 0, moment)
         position = (breach.position or position).demoted(self.tier)
-        finding = self._finding(position, Site(record.role, record.name), "", ranks)
+        role = self.role_of_gradients if record.role is Role.GRAD else record.role
+        finding = self._finding(position, Site(role, record.name), "", ranks)
         finding.source, finding.source_text = record.source, breach.stored.source_text
         finding.type_name = record.leaves[0].type_name if len(record.leaves) == 1 else ""
         finding.cause, finding.evidence = self.cause, list(breach.evidence)
         return finding
+
+
+class AuditRule(LawRule):
+    """Reads the audit of updates, which is worked out once for all such rules."""
+
+    cause = Cause.UPDATE
+    role_of_gradients = Role.UPDATE
+
+    def __init__(self, check: Check):
+        super().__init__(check)
+        self.audit = check.study(Audit)
+
+    def finish(self) -> None:
+        self.has_judged = bool(self.audit.judged)
+
+    def why_skipped(self) -> str | None:
+        unknown = self.audit.unknown
+        return f"no formula for {', '.join(unknown)}" if unknown else super().why_skipped()
 
 
 class LedgerRule(LawRule):
@@ -116,8 +143,10 @@ class LedgerRule(LawRule):
         super().__init__(check)
         self.ledger = check.study(Ledger)
 
-    def why_skipped(self) -> str | None:
+    def finish(self) -> None:
         self.has_judged = bool(self.ledger.judged)
+
+    def why_skipped(self) -> str | None:
         return self.ledger.obstacle or super().why_skipped()
 
     def balances(self, kind: type[Evidence]) -> list[Balance]:

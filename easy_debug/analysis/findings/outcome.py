@@ -67,7 +67,7 @@ class Outcome:
     # Whether this is a check of one run, and no comparison.
     is_check: bool = False
     # The least and the most that the sum of what backward made was multiplied by.
-    gradient_factor: tuple[Factor, Factor] | None = None
+    gradient_factor: list[Factor] = field(default_factory=list)
     # How many findings of each rule --ignore silenced, and how many the filters left out.
     ignored: Counter[str] = field(default_factory=Counter)
     filtered: Counter[str] = field(default_factory=Counter)

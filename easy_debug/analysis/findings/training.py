@@ -65,6 +65,8 @@ class UnevenParameters(Evidence):
 
 @dataclass(frozen=True)
 class Unexplained(Evidence):
+    # Whether the step before it was there, but was not recorded or was filtered out.
+    lacks_earlier: bool
     # What the best multiple leaves, as a share of the gradient.
     residual: float
 

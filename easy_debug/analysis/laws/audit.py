@@ -46,8 +46,9 @@ class Applied(NamedTuple):
     rate: float
     made: float
     meant: float
-    # The gradient of the weight that lost the most, if any did.
+    # The gradient of the weight that lost the most, and how much that was.
     worst: StoredRecord
+    lost: float
 
 
 class _Row(NamedTuple):
@@ -232,7 +233,8 @@ class Audit:
         if not off and np.isfinite(total := applied.sum() + meant.sum()) and total:
             worst = process.stored(batch.rows[int((meant - applied).argmax())].gradient)
             rate = settings_of(turn.settings, batch.holding.group)["lr"]
-            self._applied.append(Applied(turn.optimizer, types[0], rate, applied.sum(), meant.sum(), worst))
+            sums = applied.sum(), meant.sum()
+            self._applied.append(Applied(turn.optimizer, types[0], rate, *sums, worst, (meant - applied).max()))
 
     def end_step(self) -> None:
         self.deviations, self.applied = self._deviations, self._applied

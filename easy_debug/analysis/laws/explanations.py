@@ -214,4 +214,6 @@ def balance(account: Account, last_factor: float | None) -> Balance:
         return found
     if near := next((fit for fit in fits if fit.residual <= fit.loose), None):
         return _of_fit(account, near, near.loose)
-    return Balance(account, evidence=facts.Unexplained(fits[0].residual / norm(account.gradient)))
+    entry = account.pieces[0].entry
+    lacks_earlier = entry.process.number > 0 and not entry.process.follows
+    return Balance(account, evidence=facts.Unexplained(lacks_earlier, fits[0].residual / norm(account.gradient)))

@@ -72,6 +72,8 @@ def are_clipped_by_layer(groups: list[list[Balance]]) -> bool:
     largest = max(groups, key=factor_of)
     lowered = [(number, each) for number, group in enumerate(groups) if group is not largest for each in group]
     tolerance = max(min(each.uncertainty for _, each in lowered), 3e-4)
+    # At a coarse precision, every number is near one of two digits.
+    digits = 2 if tolerance < 1e-3 else 1
     depths = range(1, max(each.account.name.count(".") for _, each in lowered) + 2)
     for depth in (None, *depths):
         parts: dict[Hashable, list[Balance]] = {}
@@ -80,7 +82,7 @@ def are_clipped_by_layer(groups: list[list[Balance]]) -> bool:
             parts.setdefault(number if depth is None else (name, each.account.entries[0].rank), []).append(each)
         norms = [total_norm(part) for part in parts.values()]
         are_equal = len(norms) > 1 and max(norms) <= min(norms) * (1 + 2 * tolerance)
-        if are_equal or all(is_round(each, tolerance) for each in norms):
+        if are_equal or all(is_round(each, tolerance, digits) for each in norms):
             return True
     return False
 
@@ -93,6 +95,23 @@ class Parts(NamedTuple):
     scale: float
     # Clipping, or what else the job multiplies by.
     rest: float
+
+
+class Range:
+    """The least and the most of each part, over a run."""
+
+    def __init__(self) -> None:
+        self._ranks = 0
+        # The rest is kept for one rank, since a large factor hides whether the ranks were averaged.
+        self._ends: list[tuple[float, float]] = []
+
+    def add(self, parts: Parts) -> None:
+        self._ranks = max(self._ranks, parts.ranks)
+        scales, rests = zip(*self._ends, (parts.scale, parts.rest / parts.ranks))
+        self._ends = [(min(scales), min(rests)), (max(scales), max(rests))]
+
+    def ends(self) -> list[Parts]:
+        return [Parts(self._ranks, scale, rest * self._ranks) for scale, rest in self._ends]
 
 
 def parts_of(balances: Sequence[Balance], scale: float) -> Parts:

@@ -19,8 +19,8 @@ from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.run import Run
 from easy_debug.tensors import samples
 
-# Terms that no optimizer has taken after so many updates of others are forgotten.
-_LONGEST_WAIT = 16
+# Terms that no optimizer has taken after so many updates of others, or so many steps, are forgotten.
+_LONGEST_WAIT, _MOST_STEPS = 16, 256
 
 
 @dataclass
@@ -40,6 +40,10 @@ class Update:
     turns: list[tuple[ProcessStep, Turn]] = field(default_factory=list)
     entries: dict[str, list[Entry]] = field(default_factory=dict)
     balances: list[Balance] = field(default_factory=list)
+
+    @property
+    def loss_scale(self) -> float:
+        return self.turns[0][0].loss_scale or 1.0
 
     @functools.cached_property
     def clusters(self) -> list[list[Balance]]:
@@ -73,6 +77,9 @@ class Ledger:
         # Those of the step that has ended.
         self.updates: list[Update] = []
         self.judged = 0
+        # Whether any gradient was judged beside the one before it.
+        self.has_seen_two = False
+        self.factor = factors.Range()
         # Why a gradient could not be judged, the first time that this happened.
         self.obstacle: str | None = None
 
@@ -102,8 +109,10 @@ class Ledger:
             book.terms.setdefault(record.name, []).append(Term(book.round, record))
         book.round += bool(process.turns and process.late_terms)
         for name, terms in book.terms.items():
-            if terms and terms[0].round < book.round - _LONGEST_WAIT:
-                terms[:] = [term for term in terms if term.round >= book.round - _LONGEST_WAIT]
+            while terms and (
+                terms[0].round < book.round - _LONGEST_WAIT or terms[0].record.step < process.number - _MOST_STEPS
+            ):
+                del terms[0]
                 book.forgotten.add(name)
 
     def _spend(self, book: _Book, process: ProcessStep, turn: Turn) -> None:
@@ -129,6 +138,8 @@ class Ledger:
                     circle = entries if len(ranks) == len(present) else [e for e in entries if e.rank in ranks]
                     is_whole = ranks <= present if is_declared else len(present) >= self._run.world_size
                     update.balances += self._judge(name, circle, update, is_whole)
+            if len(update.clusters) == 1:
+                self.factor.add(factors.parts_of(update.clusters[0], update.loss_scale))
 
     def _declared_group(self, name: str, entry: Entry) -> str | None:
         if entry.record is None or not entry.record.leaves:
@@ -169,6 +180,7 @@ class Ledger:
             return []
         self._factors[name] = found.factor
         self.judged += 1
+        self.has_seen_two |= found.account.pieces[0].entry.previous is not None
         return [found]
 
     def _balance(self, name: str, entries: Sequence[Entry]) -> Balance | None:

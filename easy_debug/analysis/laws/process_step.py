@@ -28,10 +28,6 @@ class Turn:
     # One for each model that it trains.
     updates: list[Record] = field(default_factory=list)
 
-    @property
-    def any_record(self) -> Record:
-        return self.settings or next(iter([*self.gradients.values(), *self.states.values(), *self.updates]))
-
 
 class Batch(NamedTuple):
     """What a backward pass learned from."""

@@ -20,15 +20,14 @@ _RATE_FACTOR = 2.0
 
 
 class RecentChanges:
-    def __init__(self, run: Run, options: Options):
-        self._edits = Edits(run, options)
+    def __init__(self, run: Run, options: Options, edits: Edits):
+        self._edits = edits
         self._rates: dict[tuple[int, str], float] = {}
         self._step = 0
         # Each with the first step whose forward pass it can have changed.
         self._changes: deque[tuple[int, Evidence]] = deque(maxlen=8)
 
     def take(self, process: ProcessStep) -> None:
-        self._edits.take(process)
         self._step = process.number
         for turn in process.turns.values():
             for leaf in turn.settings.leaves if turn.settings else ():
@@ -41,7 +40,6 @@ class RecentChanges:
                         self._changes.append((process.number + 1, facts.RateChanged(process.number, was, rate)))
 
     def end_step(self) -> None:
-        self._edits.end_step()
         if edits := self._edits.edits:
             largest = max(edits, key=lambda edit: edit.evidence.error)
             self._changes.append((self._step, facts.WeightChanged(largest.stored.record.name, self._step)))

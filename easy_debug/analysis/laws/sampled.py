@@ -43,6 +43,6 @@ def spacing(values: np.ndarray, *types: str) -> np.ndarray:
     return 2 * relative * np.abs(values) + smallest
 
 
-def is_round(number: float, tolerance: float = 3e-4) -> bool:
-    """Whether it could be a threshold that a person typed: it has at most two digits."""
-    return number > 0 and abs(float(f"{number:.2g}") / number - 1) <= tolerance
+def is_round(number: float, tolerance: float = 3e-4, digits: int = 2) -> bool:
+    """Whether it could be a threshold that a person typed: it has at most so many digits."""
+    return number > 0 and abs(float(f"{number:.{digits}g}") / number - 1) <= tolerance

@@ -9,6 +9,7 @@ from easy_debug.analysis.findings.evidence import Evidence
 from easy_debug.analysis.findings.finding import Cause
 from easy_debug.analysis.findings.position import Position
 from easy_debug.analysis.findings.training import Constant
+from easy_debug.analysis.laws.edits import Edits
 from easy_debug.analysis.laws.process_step import ProcessStep
 from easy_debug.analysis.laws.recent_changes import RecentChanges
 from easy_debug.schema.leaf import Leaf
@@ -52,7 +53,7 @@ class DeadLayer(LawRule):
 
     def __init__(self, check: Check):
         super().__init__(check)
-        self._changes = check.study(RecentChanges)
+        self._changes = check.study(RecentChanges, Edits)
         self._steps = 0
         self._has_varied: set[Hashable] = set()
         # Those that come back to life, as behind stochastic depth.

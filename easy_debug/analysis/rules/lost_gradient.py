@@ -4,10 +4,13 @@ from easy_debug.analysis.engine.check_rule import Step
 from easy_debug.analysis.engine.law_rule import Breach, LedgerRule
 from easy_debug.analysis.findings.training import LostPasses
 from easy_debug.analysis.laws.ledger import Update
+from easy_debug.schema.roles import Role
 
 
 def _all_lost(update: Update) -> list[Breach]:
     """A job may withhold some parameters' gradients. Here the optimizer was given none at all."""
+    if Role.GRAD not in (update.turns[0][0].index.facts.phases or ()):
+        return []
     gradients = (record for _, turn in update.turns for record in turn.gradients.values())
     if any(not record.leaves or any(leaf.finite_norm != 0 for leaf in record.leaves) for record in gradients):
         return []

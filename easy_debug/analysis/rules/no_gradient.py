@@ -20,7 +20,7 @@ class NoGradient(LawRule):
     summary = (
         "A parameter is trainable, is in an optimizer and its module is called, and it never gets a gradient."
     )
-    gives = "a finding; a suspicion if the module has others inside, and so may have passed the parameter over"
+    gives = "a finding; a suspicion if the module has others inside, and so may have passed the parameter over, and with --steps"
     causes = (
         "detach(), .data or no_grad() on its way to the loss, reentrant checkpointing of a block whose input needs "
         "no gradient, or an output that the loss does not use."
@@ -52,7 +52,7 @@ class NoGradient(LawRule):
     def finish(self) -> None:
         self.has_judged = self._roster.has_gradients and bool(self._roster.held)
         starved = self._starved()
-        is_certain = any(map(self._is_certain, starved))
+        is_certain = any(map(self._is_certain, starved)) and self.options.steps is None
         starved.sort(key=self._is_certain, reverse=True)
         self.tell(
             [

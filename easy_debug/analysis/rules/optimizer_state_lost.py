@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from easy_debug.analysis.engine.check_rule import Check, Step
 from easy_debug.analysis.engine.law_rule import Breach, LawRule
-from easy_debug.analysis.findings.finding import Cause, Finding
+from easy_debug.analysis.findings.finding import Cause
 from easy_debug.analysis.findings.training import StateLost
 from easy_debug.analysis.laws.audit import number_in
 from easy_debug.analysis.laws.process_step import ProcessStep, Turn
 from easy_debug.schema.leaf import Leaf
-from easy_debug.schema.record import MASTER, STEP_COUNTER, Record, Site
+from easy_debug.schema.record import MASTER, STEP_COUNTER, Record
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import Index
 
@@ -51,6 +51,7 @@ class OptimizerStateLost(LawRule):
     code = "optimizer-state-lost"
     roles = frozenset({Role.GRAD, Role.OPTIMIZER_STATE})
     cause = Cause.OPTIMIZER
+    role_of_gradients = Role.OPTIMIZER_STATE
     lacks = "no optimizer with a state made two steps"
     summary = "An optimizer's moments or their counter went back, or are empty in a job that was resumed."
     gives = "a suspicion"
@@ -117,8 +118,3 @@ class OptimizerStateLost(LawRule):
     def finish(self) -> None:
         for breaches in self._replaced.values():
             self.tell(breaches)
-
-    def finding_of(self, breach: Breach, ranks: list[int], step: Step | None) -> Finding:
-        finding = super().finding_of(breach, ranks, step)
-        finding.site = Site(Role.OPTIMIZER_STATE, finding.site.name)
-        return finding

@@ -66,6 +66,8 @@ class RepeatedBatch(LawRule):
         super().__init__(check)
         self._streams: dict[Index, dict[str, _Stream]] = {}
         self._most = _MOST_BATCHES // check.run.world_size
+        self._seen_by_any: dict[int, int] = {}
+        self._is_full = False
         self._breaches: list[Breach] = []
 
     def observe(self, process: ProcessStep) -> None:
@@ -75,7 +77,8 @@ class RepeatedBatch(LawRule):
         for batch in process.batches():
             leaves = _leaves(batch)
             stream = streams.setdefault(batch.inputs.name, _Stream())
-            if sum(map(_bits, leaves)) < _LEAST_BITS or len(stream.seen) >= self._most:
+            self._is_full |= len(stream.seen) >= self._most or len(self._seen_by_any) >= _MOST_BATCHES
+            if self._is_full or sum(map(_bits, leaves)) < _LEAST_BITS:
                 continue
             self.has_judged = True
             stream.steps += id(stream) not in met
@@ -85,12 +88,18 @@ class RepeatedBatch(LawRule):
     def _take(self, process: ProcessStep, stream: _Stream, batch: Batch, key: int) -> None:
         if key not in stream.seen:
             stream.seen[key] = process.number
-            if stream.repeat:
+            # In a new epoch, a rank gets what others had in the last.
+            if self._seen_by_any.setdefault(key, process.number) == process.number and stream.repeat:
                 self._breaches.append(Breach(stream.repeat[0], [SeenBefore(stream.repeat[1], process.number)]))
                 stream.repeat = None
         # Two passes for one update may be meant to see one batch.
         elif stream.seen[key] != process.number and stream.repeat is None:
             stream.repeat = process.stored(batch.inputs), stream.seen[key]
+
+    def why_skipped(self) -> str | None:
+        return (
+            f"only the first {_MOST_BATCHES:,} batches were looked at" if self._is_full else super().why_skipped()
+        )
 
     def visit(self, step: Step) -> None:
         breaches, self._breaches = self._breaches, []

@@ -9,6 +9,7 @@ from easy_debug.analysis.engine.law_rule import Breach, LawRule
 from easy_debug.analysis.findings import training as facts
 from easy_debug.analysis.findings.evidence import Evidence
 from easy_debug.analysis.findings.finding import Cause
+from easy_debug.analysis.laws.edits import Edits
 from easy_debug.analysis.laws.history import LEAST_STEPS, Departure, History
 from easy_debug.analysis.laws.process_step import ProcessStep
 from easy_debug.analysis.laws.recent_changes import RecentChanges
@@ -47,7 +48,7 @@ class Spike(LawRule):
 
     def __init__(self, check: Check):
         super().__init__(check)
-        self._changes = check.study(RecentChanges)
+        self._changes = check.study(RecentChanges, Edits)
         self._history = History()
         # Of each tensor, the largest root mean square on any rank, and the record that has it.
         self._sizes: dict[Hashable, float] = {}

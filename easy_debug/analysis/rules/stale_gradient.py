@@ -14,6 +14,9 @@ class StaleGradient(LedgerRule):
     faulty = "loss.backward()\noptimizer.step()"
     correct = "loss.backward()\noptimizer.step()\noptimizer.zero_grad()"
 
+    def why_skipped(self) -> str | None:
+        return super().why_skipped() or (None if self.ledger.has_seen_two else "no two steps in a row")
+
     def visit(self, step: Step) -> None:
         stale = self.balances(HoldsEarlier)
         is_certain = any(isinstance(each.evidence, HoldsEarlier) and each.evidence.is_whole for each in stale)

@@ -39,7 +39,7 @@ class StaleMaster(LawRule):
     cause = Cause.WEIGHTS
     lacks = "there are no master weights"
     summary = "A master weight does not round to its parameter."
-    gives = "a finding"
+    gives = "a finding; a suspicion if the next step was not recorded"
     causes = "Weights were loaded or changed after the masters were made, or the masters are never copied back."
     ignore_if = "The parameter is meant to lag behind its master."
     faulty = "masters = [w.detach().float() for w in model.parameters()]\nmodel.load_state_dict(pretrained)"
@@ -49,6 +49,10 @@ class StaleMaster(LawRule):
         super().__init__(check)
         # The next step tells whether the weight is a copy of its master at all, and not a quantised one.
         self._waiting: dict[Index, dict[str, _Apart]] = {}
+        self._quantised: set[str] = set()
+        self._is_certain = False
+        # Whether each process's last step began without gradients.
+        self._habits: dict[Index, bool] = {}
         self._breaches: list[Breach] = []
 
     def can_apply(self) -> bool:
@@ -57,7 +61,12 @@ class StaleMaster(LawRule):
     def observe(self, process: ProcessStep) -> None:
         for name, apart in self._waiting.pop(process.index, {}).items():
             self._settle(apart, plain_leaf(process.weights.get(name)) if process.follows else None)
-        for turn in () if process.follows and process.begins_without_gradients else process.turns.values():
+        was_so, self._habits[process.index] = (
+            self._habits.get(process.index, True),
+            process.begins_without_gradients,
+        )
+        # A pass without gradients that is no habit is a validation, perhaps of other weights.
+        for turn in () if process.begins_without_gradients and not was_so else process.turns.values():
             for name, state in turn.states.items():
                 # A master is recorded last.
                 if not state.leaves or (master := state.leaves[-1]).path != MASTER or master.samples is None:
@@ -74,8 +83,10 @@ class StaleMaster(LawRule):
         if then is not None and apart.updated is not None:
             overwrites = not _distance(apart.updated, then)
             if not overwrites and then.samples != apart.weight.samples:
-                return
-        self._breaches.append(Breach(apart.stored, [MasterApart(apart.error, overwrites)], is_certain=True))
+                self._quantised.add(apart.stored.record.name)
+        if apart.stored.record.name not in self._quantised:
+            self._is_certain |= overwrites is not None
+            self._breaches.append(Breach(apart.stored, [MasterApart(apart.error, overwrites)], self._is_certain))
 
     def visit(self, step: Step) -> None:
         breaches, self._breaches = self._breaches, []

@@ -1,11 +1,8 @@
 from __future__ import annotations
 
-import math
-
-from easy_debug.analysis.engine.check_rule import Check, Step
+from easy_debug.analysis.engine.check_rule import Step
 from easy_debug.analysis.engine.law_rule import LedgerRule
-from easy_debug.analysis.findings.training import Factor, Unexplained
-from easy_debug.analysis.laws import factors
+from easy_debug.analysis.findings.training import Unexplained
 
 
 class UnexplainedGradient(LedgerRule):
@@ -21,10 +18,6 @@ class UnexplainedGradient(LedgerRule):
         "flat = torch.cat([w.grad.flatten() for w in weights])\ndist.all_reduce(flat)\nunflatten(flat, weights)"
     )
 
-    def __init__(self, check: Check):
-        super().__init__(check)
-        self._least, self._most = Factor(1, math.inf, math.inf), Factor(1, 0.0, 0.0)
-
     def visit(self, step: Step) -> None:
         for update in self.ledger.updates:
             odd = [each for each in update.balances if each.evidence is not None]
@@ -33,19 +26,3 @@ class UnexplainedGradient(LedgerRule):
                 odd = [each for each in odd if each.account.can_tell(len(each.account.terms))]
             if all(isinstance(each.evidence, Unexplained) for each in odd):
                 self.tell([self.breach(each, is_certain=False) for each in odd], step)
-            if len(update.clusters) == 1:
-                self._note(factors.parts_of(update.clusters[0], update.turns[0][0].loss_scale or 1.0))
-
-    def _note(self, parts: factors.Parts) -> None:
-        least, most = self._least, self._most
-        ranks = max(most.ranks, parts.ranks)
-        rest = parts.rest / parts.ranks
-        self._least = Factor(ranks, min(least.scale, parts.scale), min(least.rest, rest))
-        self._most = Factor(ranks, max(most.scale, parts.scale), max(most.rest, rest))
-
-    def finish(self) -> None:
-        if self._most.scale:
-            least, most = (
-                Factor(each.ranks, each.scale, each.rest * each.ranks) for each in (self._least, self._most)
-            )
-            self.outcome.gradient_factor = least, most

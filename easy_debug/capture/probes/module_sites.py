@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -41,9 +42,9 @@ class ModuleSite:
 def _is_modal(module: Module) -> bool:
     """Whether eval mode changes what it computes."""
     if isinstance(module, nn.modules.dropout._DropoutNd):
-        return module.p > 0
+        return not isinstance(module.p, numbers.Real) or bool(module.p)
     if isinstance(module, (nn.MultiheadAttention, nn.RNNBase)):
-        return module.dropout > 0
+        return isinstance(module.dropout, numbers.Real) and bool(module.dropout)
     return isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numbers
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -52,7 +54,7 @@ def _numeric_settings(groups: list[dict[str, Any]]) -> Iterator[Value]:
         if isinstance(value, torch.Tensor):
             yield Value(name, value)
         # Flags such as `fused` choose a kernel, and may differ between correct runs.
-        elif isinstance(value, (int, float)) and not isinstance(value, bool):
+        elif isinstance(value, numbers.Real) and not isinstance(value, bool):
             yield Value(name, float(value))
 
 
@@ -76,6 +78,8 @@ class UpdateRecords:
 
     def __init__(self, records: StepRecords, state: ModelState):
         self._records, self._state = records, state
+        # Each optimizer's flags, and how often they have changed. Going back to earlier ones is news too.
+        self._flags: weakref.WeakKeyDictionary[Any, tuple[object, int]] = weakref.WeakKeyDictionary()
 
     def _gradients(self, tree: ModelTree, stretches: dict[str, Stretch], only_held: bool) -> list[Held]:
         """A master's gradient is what the optimizer is given, whatever the parameter still has."""
@@ -148,8 +152,12 @@ class UpdateRecords:
         )
         facts.formula, facts.extended = holdings.formula(update.stepping)
         facts.idle = [tuple(stray.shape) for stray in strays if stray.requires_grad and stray.grad is None]
+        last, changes = self._flags.get(optimizer, (flags, 0))
+        if update.is_first:
+            changes += flags != last
+            self._flags[optimizer] = flags, changes
         if session is not None and self._records.step is not None:
-            session.say_once(structs.replace(facts, step=self._records.step), key=repr(facts))
+            session.say_once(structs.replace(facts, step=self._records.step), key=f"{facts!r} {changes}")
 
     def strays(self, update: Update, strays: list[torch.Tensor]) -> None:
         """Record the few parameters that no watched model has, such as a temperature, and then their gradients."""

@@ -31,18 +31,18 @@ def _listed(texts: Sequence[str]) -> str:
 
 
 def _span(least: float, most: float) -> str:
-    ends = dict.fromkeys(f"{end:,.0f}" if end >= 1000 else number(end, 2) for end in (least, most))
+    ends = dict.fromkeys(f"{end:,.0f}" if abs(end) >= 100 else number(end, 2) for end in (least, most))
     return " to ".join(ends)
 
 
-def factor(least: facts.Factor, most: facts.Factor) -> str:
+def factor(least: facts.Factor, most: facts.Factor, is_clipped: bool = False) -> str:
     parts = ["the sum of what backward made"]
     if most.ranks > 1:
         parts.append(f"divided by {most.ranks} (the mean over ranks)")
     if most.scale != 1 or least.scale != 1:
         parts.append(f"divided by {_span(least.scale, most.scale)} (the loss scale)")
     if (rest := _span(least.rest, most.rest)) != "1":
-        is_clipping = " to " in rest or least is most
+        is_clipping = is_clipped or (" to " in rest and 0 < least.rest < most.rest < 1.05)
         parts.append(f"times {rest} ({'clipping' if is_clipping else 'clipping, or a factor of the job'})")
     return f"the optimizer was given {', '.join(parts)}"
 
@@ -138,15 +138,18 @@ def _factors_of_parameters(evidence: facts.UnevenParameters, subject: Subject) -
 
 @lines.register
 def _unexplained(evidence: facts.Unexplained, subject: Subject) -> Iterator[str]:
-    yield (
-        f"the best multiple leaves {_share(evidence.residual)} of it; an earlier gradient, some of the "
-        "micro-batches, some of the ranks, clipping and masks do not explain that"
-    )
+    tried = "some of the micro-batches, some of the ranks, clipping and masks do not explain that"
+    left = f"the best multiple leaves {_share(evidence.residual)} of it"
+    if evidence.lacks_earlier:
+        yield f"{left}; {tried}"
+        yield "it may hold the gradient of the step before, which is not there; record and check steps in a row"
+    else:
+        yield f"{left}; an earlier gradient, {tried}"
 
 
 @lines.register
 def _factor(evidence: facts.Factor, subject: Subject) -> Iterator[str]:
-    yield factor(evidence, evidence)
+    yield factor(evidence, evidence, is_clipped=True)
 
 
 @lines.register

@@ -27,3 +27,13 @@ def test_clipping_must_follow_unscale(clip, fused):
     assert said(report) == [("finding", "clipped-while-scaled", "0.weight", 0)]
     assert "which is 0.1 over the loss scale of 65,536" in str(report)
     assert_passes(Scaled(clip=clip, fused=fused, unscales=True).check(), "clipped-while-scaled")
+
+
+def test_a_division_by_a_large_number_is_no_clipping():
+    def divide(weights, threshold):
+        for weight in weights:
+            weight.grad /= 5000
+
+    assert_passes(
+        Scaled(clip=divide, fused=False, unscales=True, steps=80).check(ignore="spike"), "clipped-while-scaled"
+    )

@@ -39,3 +39,7 @@ def test_a_module_that_is_never_called_is_quiet():
 
 def test_ignoring_one_name_leaves_the_others():
     assert said(Detached().check(ignore="no-gradient=weight")) == [("finding", "no-gradient", "0.bias", 0)]
+
+
+def test_some_of_the_steps_do_not_show_that_it_never_comes():
+    assert said(Detached(until=2).check(steps="0-1")) == [("suspicion", "no-gradient", "0.weight", 0)]

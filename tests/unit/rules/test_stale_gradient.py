@@ -29,3 +29,9 @@ def test_a_gradient_that_is_never_cleared_is_found_at_the_second_step(dtype, thr
 
 def test_a_part_that_is_kept_may_be_meant():
     assert said(Uncleared(kept=0.3).check()) == [("suspicion", "stale-gradient", "0.weight", 1)]
+
+
+def test_one_step_alone_does_not_pass():
+    report = Uncleared().check(steps=2)
+    assert {"code": "stale-gradient", "status": "skipped", "reason": "no two steps in a row"} in report.checks
+    assert "it may hold the gradient of the step before" in str(report)

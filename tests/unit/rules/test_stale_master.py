@@ -43,3 +43,22 @@ def test_masters_that_are_never_copied_back_are_found():
 
 def test_weights_that_are_swapped_in_for_a_validation_are_quiet():
     assert_passes(Masters(loads_at=1, validates=True).check(), "stale-master")
+
+
+def test_a_pass_without_gradients_in_each_step_hides_nothing():
+    class WithReference(Masters):
+        def backward(self, step):
+            with torch.no_grad():
+                self.loss(step)
+            super().backward(step)
+
+    assert said(WithReference(loads_at=1).check()) == [("finding", "stale-master", "2.weight", 1)]
+
+
+def test_weights_may_be_their_masters_quantised():
+    class Quantised(Masters):
+        def clear(self, step):
+            for weight, master in zip(self.weights, self.masters):
+                weight.data.copy_((master * 64).round() / 64)
+
+    assert_passes(Quantised(steps=5).check(), "stale-master")

@@ -21,3 +21,13 @@ def test_a_layer_that_leaves_train_mode_is_named(layer):
 
 def test_a_model_that_computes_the_same_in_both_modes_is_quiet():
     assert said(Modes(layer=nn.LayerNorm(16), eval_from=2).check()) == []
+
+
+def test_attention_may_keep_its_dropout_as_a_module():
+    class Attention(nn.MultiheadAttention):
+        def forward(self, x):
+            return self.dropout(self.out_proj(x))
+
+    layer = Attention(16, 2).requires_grad_(False)
+    layer.dropout = nn.Dropout(0.1)
+    assert said(Modes(layer=layer, eval_from=2).check()) == [("suspicion", "trained-in-eval-mode", "1.dropout", 2)]

@@ -28,3 +28,14 @@ def test_one_parameter_that_is_not_divided_is_named():
     report = Divided().check()
     assert said(report) == [("suspicion", "uneven-gradient-scale", "2.bias", 0)]
     assert "scaled by 4 times as much" in str(report)
+
+
+def test_in_bfloat16_not_every_norm_passes_for_a_threshold():
+    class Scaled(Loop):
+        def build(self):
+            return super().build().bfloat16()
+
+        def between(self, step):
+            self.weights[2].grad *= 0.13
+
+    assert said(Scaled().check()) == [("suspicion", "uneven-gradient-scale", "2.weight", 0)]

@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from recording import mlp
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from training import Loop, assert_passes, said
 
 COMMON = {
@@ -81,3 +83,26 @@ def test_another_optimizer_is_skipped_by_name_and_gets_the_other_rules():
     report = Stepping(kind=torch.optim.RMSprop, settings={}).check()
     assert {"code": "wrong-update", "status": "skipped", "reason": "no formula for RMSprop"} in report.checks
     assert_passes(report, "stale-gradient")
+
+
+def test_settings_may_be_numpys_and_flags_may_go_back_and_forth():
+    class Ascending(Stepping):
+        def before(self, step):
+            self.optimizer.param_groups[0]["maximize"] = step == 1
+
+    assert_passes(
+        Ascending(kind=torch.optim.SGD, settings={"lr": 0.1, "weight_decay": np.float32(0.1)}).check(),
+        "wrong-update",
+    )
+
+
+def test_a_hook_on_all_optimizers_may_mean_to_change_the_update():
+    def shrink(optimizer, args, kwargs):
+        optimizer.param_groups[0]["params"][0].grad /= 2
+
+    class Hooked(Stepping):
+        def update(self, step):
+            with register_optimizer_step_pre_hook(shrink):
+                self.optimizer.step()
+
+    assert Hooked(kind=torch.optim.SGD, settings={"lr": 0.1}).check().ok
