@@ -88,6 +88,7 @@ def test_the_architecture_names_every_package_and_only_files_that_exist():
         for init in folder.glob("*/__init__.py")
     ]
     assert [name for name in packages if f"`{name}`" not in page] == []
-    files = [path.as_posix() for folder in (root, PROJECT / "tests") for path in folder.rglob("*.py")]
+    folders = (root, PROJECT / "tests", PROJECT / "distributed")
+    files = [path.as_posix() for folder in folders for path in folder.rglob("*.py")]
     named = re.findall(r"`([\w/]+\.py)`", page)
     assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []

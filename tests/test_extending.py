@@ -117,7 +117,7 @@ def test_one_file_adds_a_framework_and_one_a_rule(package):
     def command(*words):
         return python("-m", "easy_debug", *words, check=False).stdout
 
-    assert command("check", "logs").startswith("DIFFERENT  grad of 0.weight is all zeros at step 0")
-    assert command("check", "logs", "--ignore", "zero-gradient=weight").startswith("CLOSE")
-    assert command("check", "logs", "--exclude", "0.weight").startswith("IDENTICAL")
+    assert command("check", "logs").startswith("FAULT  grad of 0.weight is all zeros at step 0")
+    assert command("check", "logs", "--ignore", "zero-gradient=weight").startswith("OK")
+    assert command("check", "logs", "--exclude", "0.weight").startswith("OK")
     assert "A dead layer." in command("explain", "zero-gradient")

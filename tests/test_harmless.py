@@ -405,11 +405,12 @@ def test_run_finds_a_trained_model_that_is_only_used_through_its_own_method(valu
             def loss(self, x):
                 return (x @ self.weight).sum() * float(sys.argv[1])
 
-        body, head = torch.nn.Sequential(torch.nn.Linear(2, 2)), Head(2, 2, bias=False)
+        body, head = torch.nn.Sequential(torch.nn.Linear(2, 2)).requires_grad_(False), Head(2, 2, bias=False)
         optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], 0.1)
         for _ in range(2):
-            head.loss(body(torch.ones(2)).detach()).backward()
+            head.loss(body(torch.ones(2))).backward()
             optimizer.step()
+            optimizer.zero_grad()
     """
     python("-m", "easy_debug", "run", script(job), value)
     report = ed.check("logs")

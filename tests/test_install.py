@@ -79,4 +79,4 @@ def test_a_terminal_gets_colour_unless_told_not_to_and_a_pipe_never(no_color, co
     shown = pexpect.run(
         f"{sys.executable} -m easy_debug check {run}", env=environment(NO_COLOR=no_color, TERM="xterm")
     )
-    assert (b"\x1b[" in shown) == coloured and b"IDENTICAL" in shown and "\x1b" not in cli("check", run).out
+    assert (b"\x1b[" in shown) == coloured and b"no fault found" in shown and "\x1b" not in cli("check", run).out
