@@ -61,6 +61,7 @@ def test_an_infinity_on_one_of_three_ranks_is_traced_to_its_rank_step_and_layer(
                 for step in range(4):
                     ddp(torch.rand(2, 4) + dist.get_rank()).sum().backward()
                     optimizer.step()
+                    optimizer.zero_grad()
             ed.reset_run_id(), ed.set_step(0)
         dist.destroy_process_group()
     """
