@@ -94,6 +94,8 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     sampled: bool = False
     # The number of the optimizer that is stepping. A gradient has it only if that optimizer holds the parameter.
     optimizer: int | None = None
+    # Of a term of a gradient, how often any optimizer has stepped since its model's first backward pass of the step.
+    interruptions: int = 0
     # The structure and the plain values of a call's arguments.
     arguments: dict[str, Any] | None = None
     # Whether a loss scaler skipped the step.

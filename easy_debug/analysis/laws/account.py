@@ -94,8 +94,7 @@ class Account:
         elif len(leaves) > 1 or leaves[0].layout is not None:
             self._slots = np.concatenate([slots(leaf) for leaf in leaves])
             self.terms = self.terms[:, self._slots]
-        # How many updates ago each term was made.
-        self.ages = [entry.round - term.round for entry, term in self._made]
+        self.ages = _ages(entries)
         types = {leaves[0].dtype, made[0].dtype}
         self._noise = max(map(dtypes.noise, types))
         self._smallest = max(dtypes.rounding(dtype)[1] for dtype in types)
@@ -175,6 +174,19 @@ class Account:
         weights = np.linalg.lstsq(matrix / sizes, gradient, rcond=None)[0] / sizes
         scale = norm(matrix @ weights) / (norm(rows.sum(0)[where]) or 1.0)
         return self.judged(weights, scale, gradient - matrix @ weights, rows[:, where])
+
+
+def _ages(entries: Sequence[Entry]) -> list[int]:
+    """Number the terms, from 0 for the newest, so that those with no update between them are alike."""
+    ages = []
+    for entry in entries:
+        # Another model counts its own steps, so its updates may fall within a round without showing in it.
+        latest = {term.round: term.record.interruptions for term in entry.terms}
+        ages += [
+            (entry.round - each.round, latest[each.round] - each.record.interruptions) for each in entry.terms
+        ]
+    order = sorted(set(ages))
+    return [order.index(age) for age in ages]
 
 
 def _pieces(entries: Sequence[Entry]) -> list[Piece]:

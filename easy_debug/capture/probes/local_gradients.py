@@ -50,7 +50,7 @@ class LocalGradients:
         # Without an optimizer these are the only gradients, and so need a digest.
         self._exact = False
         self._is_fake = registry.Question("fakes_gradient")
-        self._backward_passes = 0
+        self._backward_passes = self._updates_before = 0
         # The leaves of this step, by the parameter's name.
         self.leaves: dict[str, list[int]] = {}
 
@@ -65,7 +65,13 @@ class LocalGradients:
         self._hooks.clear()
 
     def begin_backward(self) -> None:
-        self._template = structs.replace(self._records.new(Role.LOCAL_GRAD), micro=self._backward_passes)
+        if not self._backward_passes:
+            self._updates_before = updates.seen
+        self._template = structs.replace(
+            self._records.new(Role.LOCAL_GRAD),
+            micro=self._backward_passes,
+            interruptions=updates.seen - self._updates_before,
+        )
         self._backward_passes += 1
 
     def hook(self, tree: ModelTree, exact: bool) -> None:

@@ -1,6 +1,10 @@
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from recording import mlp, numbers, record
 from training import Loop, assert_passes, said
+
+import easy_debug as ed
 
 
 class Accumulating(Loop):
@@ -31,3 +35,33 @@ def test_zero_grad_just_before_the_step_loses_all():
         between = Loop.clear
 
     assert said(Emptied().check()) == [("suspicion", "lost-gradient", "0.weight", 0)]
+
+
+def adversaries(clears_between_passes):
+    """Each model has its own watcher, and the critic makes three steps for each of the generator's."""
+
+    def train(rank):
+        generator, critic = (
+            mlp(),
+            torch.nn.Sequential(torch.nn.Linear(4, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1)),
+        )
+        generators, critics = (torch.optim.Adam(model.parameters()) for model in (generator, critic))
+        with ed.watch(generator, generators), ed.watch({"critic": critic}, critics):
+            for step in range(9):
+                critics.zero_grad()
+                critic(numbers(6, 4, seed=step)).square().mean().backward()
+                if clears_between_passes:
+                    critics.zero_grad()
+                critic(numbers(6, 4, seed=100 + step)).exp().mean().backward()
+                critics.step()
+                if step % 3 == 2:
+                    generators.zero_grad()
+                    critic(generator(numbers(6, 8, seed=step))).mean().backward()
+                    generators.step()
+
+    return ed.check(record(f"clears-{clears_between_passes}", train, level="fingerprint", strict=1))
+
+
+def test_what_was_made_for_another_models_turn_may_be_thrown_away():
+    assert_passes(adversaries(clears_between_passes=False), "lost-gradient")
+    assert [each[:2] for each in said(adversaries(clears_between_passes=True))] == [("suspicion", "lost-gradient")]
