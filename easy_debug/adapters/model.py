@@ -147,7 +147,8 @@ class ModelTree:
         """Return each tensor to which backward hands a parameter's gradient."""
         sinks = dict(self._by_name("sinks"))
         for name, _, _, parameter in self.parameters():
-            if parameter is not None and name not in sinks:
+            # Under `functional_call`, a module holds tensors that were computed from its parameters.
+            if parameter is not None and parameter.is_leaf and name not in sinks:
                 sinks[name] = Sink(parameter, parameter)
         return list(sinks.items())
 

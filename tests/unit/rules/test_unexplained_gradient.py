@@ -1,4 +1,5 @@
 import pytest
+import torch
 from recording import numbers
 from training import Loop, assert_passes, said
 
@@ -18,3 +19,15 @@ def test_an_edit_of_no_known_kind_is_suspected(edit):
 )
 def test_a_clamp_a_mask_and_rounding_are_known(edit):
     assert_passes(Edited(edit=edit).check(), "unexplained-gradient")
+
+
+def test_a_gradient_through_an_inner_update_is_the_parameters_own():
+    class MetaLearning(Loop):
+        def backward(self, step):
+            slopes = torch.autograd.grad(self.loss(step), self.weights, create_graph=True)
+            fast = {
+                name: weight - 0.4 * slope for (name, weight), slope in zip(self.model.named_parameters(), slopes)
+            }
+            torch.func.functional_call(self.model, fast, self.batch(step, 1)).square().mean().backward()
+
+    assert_passes(MetaLearning().check(), "unexplained-gradient")
