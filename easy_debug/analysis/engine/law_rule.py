@@ -129,8 +129,9 @@ class AuditRule(LawRule):
         self.has_judged = bool(self.audit.judged)
 
     def why_skipped(self) -> str | None:
-        unknown = self.audit.unknown
-        return f"no formula for {', '.join(unknown)}" if unknown else super().why_skipped()
+        if unknown := self.audit.unknown:
+            return f"no formula for {', '.join(unknown)}"
+        return super().why_skipped() or (None if self.audit.has_rate else "the rate was 0 at every step")
 
 
 class LedgerRule(LawRule):

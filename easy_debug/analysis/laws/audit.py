@@ -139,6 +139,7 @@ class Audit:
         self.deviations: list[Deviation] = []
         self.applied: list[Applied] = []
         self.judged = 0
+        self.has_rate = False
         # The classes of the optimizers that have no formula here.
         self.unknown: dict[str, None] = {}
 
@@ -206,6 +207,7 @@ class Audit:
         except KeyError:  # A filter has left out a setting or a moment.
             return
         self.judged += len(rows)
+        self.has_rate |= settings["lr"] != 0
         names = tuple(row.name for row in rows)
         self._expected[process.index, turn.optimizer][names, (batch.counter or 0) + 1] = move.moments
         yield from self._weights(process, turn, batch, move, before, after - before)
