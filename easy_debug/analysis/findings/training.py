@@ -173,6 +173,7 @@ class Leap(Evidence):
 class Constant(Evidence):
     value: float
     steps: int
+    has_varied: bool
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from easy_debug.analysis.findings.finding import Cause
 from easy_debug.analysis.findings.position import Position
 from easy_debug.analysis.findings.training import Constant
 from easy_debug.analysis.laws.edits import Edits
-from easy_debug.analysis.laws.process_step import ProcessStep
+from easy_debug.analysis.laws.process_step import ProcessStep, module_of
 from easy_debug.analysis.laws.recent_changes import RecentChanges
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.roles import Role
@@ -27,6 +28,7 @@ class _Death:
     position: Position
     value: float
     before: list[Evidence]
+    has_varied: bool
     steps: int = 1
 
 
@@ -38,13 +40,30 @@ def _constant(leaf: Leaf) -> float | None:
     return stats.min if stats.min == stats.max and not stats.nonfinite else None
 
 
+def _blocking(process: ProcessStep) -> set[str]:
+    """Return the modules without parameters that run just after one whose gradients are all zero."""
+    learns: dict[str, bool] = {}
+    for name, record in (each for turn in process.turns.values() for each in turn.gradients.items()):
+        if record.leaves:
+            module = module_of(name)
+            learns[module] = learns.get(module, False) or any(leaf.stats.norm != 0 for leaf in record.leaves)
+    owners = set(map(module_of, process.weights))
+    return {
+        record.name
+        for before, record in itertools.pairwise(process.outputs)
+        if not learns.get(before.name, True)
+        and record.name not in owners
+        and any(leaf.stats.norm for leaf in before.leaves)
+    }
+
+
 class DeadLayer(LawRule):
     code = "dead-layer"
     roles = frozenset({Role.OUTPUT})
     cause = Cause.MODULE
     noun = "module"
     lacks = "too few steps"
-    summary = "A module's output varied, and is now one constant in every step, on every rank."
+    summary = "A module's output has become one constant in every step, on every rank; or it always was, and lets no gradient through."
     gives = "a suspicion, on the first such module, with what changed just before"
     causes = "ReLUs that a large update has pushed below zero, or weights that were zeroed."
     ignore_if = "The job prunes or gates that layer off on purpose."
@@ -61,8 +80,12 @@ class DeadLayer(LawRule):
         self._dead: dict[Hashable, _Death] = {}
         self._varied: set[Hashable] = set()
         self._constant: dict[Hashable, tuple[StoredRecord, float]] = {}
+        # An output that never varied may be a placeholder, or a layer that starts at zero. These are neither.
+        self._blocking: set[str] = set()
 
     def observe(self, process: ProcessStep) -> None:
+        if not self._steps:
+            self._blocking |= _blocking(process)
         for record in process.outputs:
             for leaf in record.leaves:
                 stats = leaf.stats
@@ -85,15 +108,22 @@ class DeadLayer(LawRule):
         for key, (stored, value) in constant.items():
             if key in self._dead:
                 self._dead[key].steps += 1
-            elif key in self._has_varied and key not in varied and key not in self._recovers:
-                self._dead[key] = _Death(stored, step.position_of(stored), value, self._changes.before(stored))
+            elif key not in varied and key not in self._recovers:
+                has_varied = key in self._has_varied
+                if has_varied or stored.record.name in self._blocking:
+                    before = self._changes.before(stored)
+                    self._dead[key] = _Death(stored, step.position_of(stored), value, before, has_varied)
         self._has_varied |= varied
         self._tell_of([death for death in self._dead.values() if death.steps == _LASTING])
 
     def _tell_of(self, deaths: list[_Death]) -> None:
         self.tell(
             [
-                Breach(each.stored, [Constant(each.value, each.steps), *each.before], position=each.position)
+                Breach(
+                    each.stored,
+                    [Constant(each.value, each.steps, each.has_varied), *each.before],
+                    position=each.position,
+                )
                 for each in deaths
             ]
         )

@@ -308,7 +308,8 @@ def _constant(evidence: facts.Constant, subject: Subject) -> str:
 
 @lines.register
 def _lasts(evidence: facts.Constant, subject: Subject) -> Iterator[str]:
-    yield f"it varied before, and stays so for at least {count(evidence.steps, 'step')}"
+    past = "it varied before" if evidence.has_varied else "the module before it gets only gradients of zero"
+    yield f"{past}, and it stays so for at least {count(evidence.steps, 'step')}"
 
 
 @lines.register

@@ -20,6 +20,25 @@ def test_an_output_that_becomes_constant_is_named():
     assert said(Gated(shut=range(3, 7)).check()) == [("suspicion", "dead-layer", "1", 3)]
 
 
-def test_one_that_comes_back_or_never_varied_is_quiet():
-    for shut in ((), (2, 3, 4), range(7)):
-        assert_passes(Gated(shut=shut).check(ignore="no-gradient"), "dead-layer")
+def test_one_that_comes_back_is_quiet():
+    for shut in ((), (2, 3, 4), range(5)):
+        assert_passes(Gated(shut=shut).check(), "dead-layer")
+
+
+def test_one_that_never_varied_is_named_if_it_starves_the_layer_before_it():
+    assert said(Gated(shut=range(7)).check()) == [("suspicion", "dead-layer", "1", 0)]
+
+
+def test_a_layer_that_starts_at_zero_and_waits_for_a_rate_is_quiet():
+    class Waiting(Loop):
+        steps = 7
+
+        def build(self):
+            model = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 4, bias=False), nn.Dropout())
+            nn.init.zeros_(model[1].weight)
+            return model
+
+        def before(self, step):
+            self.optimizer.param_groups[0]["lr"] = 0.0
+
+    assert_passes(Waiting().check(), "dead-layer")
