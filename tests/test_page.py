@@ -77,7 +77,7 @@ def test_the_page_leads_with_the_finding_and_shows_its_tensor_on_a_click(visit):
 def test_a_clean_run_has_a_page_in_light_and_dark(visit):
     report = ed.check(record("a", job(False), 2), html="report.html")
     page, colours = visit(), set()
-    assert page.inner_text("h1").startswith("IDENTICAL") and "<b>" not in report._repr_html_()
+    assert page.inner_text("h1").startswith("OK") and "<b>" not in report._repr_html_()
     for scheme in ("light", "dark"):
         page.emulate_media(color_scheme=scheme)
         colours.add(page.eval_on_selector("body", "body => getComputedStyle(body).backgroundColor"))

@@ -27,4 +27,6 @@ def test_a_pipeline_trains_the_same_when_recorded_and_each_layout_compares_with_
 
 def test_tied_embeddings_whose_gradients_are_not_summed_are_named(jobs):
     jobs.recorded("run", torchrun(2), JOB, 1, 2, "untied-gradients")
-    assert where(ed.check("logs/run")) == ("replica", "embedding.word_embeddings.weight", "", 0, [0, 1])
+    report = ed.check("logs/run")
+    assert where(report) == ("training", "embedding.word_embeddings.weight", "", 0, [0, 1])
+    assert report.first.code == "unreduced-gradient"

@@ -27,6 +27,7 @@ wrapped, optimizer, average = (
 for step in range(3):
     wrapped(torch.arange(8.0).view(2, 4) + int(role)).square().mean().backward()
     optimizer.step()
+    optimizer.zero_grad()
     average = average or copy.deepcopy(model).requires_grad_(False)
     if "drift" in sys.argv and other and not step:
         average.bias += 1
