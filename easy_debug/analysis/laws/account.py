@@ -91,7 +91,7 @@ class Account:
         if _is_partial(leaves[0]):
             self.gradient = self._spread(leaves).sum(0)
             self.pieces = [self.pieces[0]._replace(span=slice(0, self._size))]
-        elif len(leaves) > 1 or leaves[0].layout is not None:
+        elif len(leaves) > 1 or isinstance(leaves[0].layout, (MeshShard, FlatShard)):
             self._slots = np.concatenate([slots(leaf) for leaf in leaves])
             self.terms = self.terms[:, self._slots]
         self.ages = _ages(entries)

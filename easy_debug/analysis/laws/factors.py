@@ -59,7 +59,10 @@ def ranks_of(balances: Sequence[Balance]) -> set[int]:
 
 
 def factor_of(balances: Sequence[Balance]) -> float:
-    surest = min(balances, key=lambda each: (each.account.copies, each.uncertainty))
+    ordered = sorted(balances, key=lambda each: each.uncertainty)
+    # Counting copies is slow, and none has fewer than one.
+    single = (each for each in ordered if each.account.copies == 1)
+    surest = next(single, None) or min(ordered, key=lambda each: each.account.copies)
     return (surest.factor or 0.0) * surest.account.copies
 
 
