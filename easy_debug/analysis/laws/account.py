@@ -74,6 +74,12 @@ def _is_partial(leaf: Leaf) -> bool:
     return isinstance(leaf.layout, MeshShard) and any(cut.op for cut in leaf.layout.parsed_placements())
 
 
+@functools.cache
+def _precision(*types: str) -> tuple[float, float]:
+    """Return the largest noise and the largest least number of these dtypes."""
+    return max(map(dtypes.noise, types)), max(dtypes.rounding(dtype)[1] for dtype in types)
+
+
 class Account:
     """All vectors are laid out as `gradient` is. Each row of `terms` is one backward pass on one rank."""
 
@@ -94,10 +100,8 @@ class Account:
         elif len(leaves) > 1 or isinstance(leaves[0].layout, (MeshShard, FlatShard)):
             self._slots = np.concatenate([slots(leaf) for leaf in leaves])
             self.terms = self.terms[:, self._slots]
-        self.ages = _ages(entries)
-        types = {leaves[0].dtype, made[0].dtype}
-        self._noise = max(map(dtypes.noise, types))
-        self._smallest = max(dtypes.rounding(dtype)[1] for dtype in types)
+        self.norm = norm(self.gradient)
+        self._noise, self._smallest = _precision(leaves[0].dtype, made[0].dtype)
 
     def _spread(self, leaves: list[Leaf]) -> np.ndarray:
         values = samples.values(leaves)
@@ -107,6 +111,20 @@ class Account:
         for row, where in zip(rows, map(slots, leaves)):
             row[where], start = values[start : start + len(where)], start + len(where)
         return rows
+
+    def ages(self) -> list[int]:
+        """Number the terms, from 0 for the newest, so that those with no update between them are alike."""
+        if not any(entry.round - term.round or term.record.interruptions for entry, term in self._made):
+            return [0] * len(self._made)
+        ages = []
+        for entry in self.entries:
+            # Another model counts its own steps, so its updates may fall within a round without showing in it.
+            latest = {term.round: term.record.interruptions for term in entry.terms}
+            ages += [
+                (entry.round - each.round, latest[each.round] - each.record.interruptions) for each in entry.terms
+            ]
+        order = sorted(set(ages))
+        return [order.index(age) for age in ages]
 
     @functools.cached_property
     def term_ranks(self) -> np.ndarray:
@@ -143,12 +161,12 @@ class Account:
     def whole_norm(self) -> float:
         if self.is_pieced:
             return math.hypot(*(piece.leaf.stats.norm or 0.0 for piece in self.pieces))
-        return norm(self.gradient) * math.sqrt(math.prod(samples.whole_shape(self.pieces[0].leaf)) / self._size)
+        return self.norm * math.sqrt(math.prod(samples.whole_shape(self.pieces[0].leaf)) / self._size)
 
     def judged(self, weights: np.ndarray, scale: float, error: np.ndarray, rows: np.ndarray) -> Fit:
         """`rows` are the terms that were added up, and `scale` is the largest factor on any."""
         roundings = math.sqrt(len(rows))
-        size = scale * norm(np.abs(rows).sum(0)) + roundings * norm(self.gradient)
+        size = scale * norm(np.abs(rows).sum(0)) + roundings * self.norm
         underflow = self._smallest * max(scale, 1.0) * roundings * math.sqrt(len(error))
         return Fit(
             weights, norm(error), self._noise * size + underflow, max(self._noise, _COARSEST) * size + underflow
@@ -174,19 +192,6 @@ class Account:
         weights = np.linalg.lstsq(matrix / sizes, gradient, rcond=None)[0] / sizes
         scale = norm(matrix @ weights) / (norm(rows.sum(0)[where]) or 1.0)
         return self.judged(weights, scale, gradient - matrix @ weights, rows[:, where])
-
-
-def _ages(entries: Sequence[Entry]) -> list[int]:
-    """Number the terms, from 0 for the newest, so that those with no update between them are alike."""
-    ages = []
-    for entry in entries:
-        # Another model counts its own steps, so its updates may fall within a round without showing in it.
-        latest = {term.round: term.record.interruptions for term in entry.terms}
-        ages += [
-            (entry.round - each.round, latest[each.round] - each.record.interruptions) for each in entry.terms
-        ]
-    order = sorted(set(ages))
-    return [order.index(age) for age in ages]
 
 
 def _pieces(entries: Sequence[Entry]) -> list[Piece]:

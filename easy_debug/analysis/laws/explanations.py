@@ -33,8 +33,7 @@ class Balance(NamedTuple):
 
 
 def _of_fit(account: Account, fit: Fit, allowed: float) -> Balance:
-    size = norm(account.gradient)
-    return Balance(account, float(fit.weights[0]), allowed / size) if size else Balance(account)
+    return Balance(account, float(fit.weights[0]), allowed / account.norm) if account.norm else Balance(account)
 
 
 def _batch_of(entry: Entry, term: Record) -> set[object]:
@@ -91,7 +90,7 @@ class _Search:
         whole = [float(each) for each in range(1, ranks + 1) if not ranks % each]
         whole += [1 / self._last_factor] if self._last_factor else []
         is_whole = any(math.isclose(ratio, each, rel_tol=_NEAR) for each in whole)
-        share = fit.weights[1] * norm(earlier) / norm(account.gradient)
+        share = fit.weights[1] * norm(earlier) / account.norm
         assert given[0] is not None
         return Balance(account, evidence=facts.HoldsEarlier(given[0].step, float(share), is_whole))
 
@@ -202,18 +201,19 @@ class _Search:
 
 def balance(account: Account, last_factor: float | None) -> Balance:
     """`last_factor` is that of the parameter's gradient before this one."""
-    ages, fits = sorted(set(account.ages)), []
+    ages, fits = account.ages(), []
+    oldest = max(ages)
     # What was made before another optimizer's step may be kept or thrown away: both are usual.
-    for age in ages:
-        fit = account.fit_sum(account.terms if age == ages[-1] else account.terms[np.array(account.ages) <= age])
+    for age in range(oldest + 1):
+        fit = account.fit_sum(account.terms if age == oldest else account.terms[np.array(ages) <= age])
         if fit.residual <= fit.allowed:
             return _of_fit(account, fit, fit.allowed)
         fits.append(fit)
-    search = _Search(account, np.array(account.ages) == ages[0], fits[0], last_factor)
+    search = _Search(account, np.array(ages) == 0, fits[0], last_factor)
     if found := next(filter(None, search.explanations()), None):
         return found
     if near := next((fit for fit in fits if fit.residual <= fit.loose), None):
         return _of_fit(account, near, near.loose)
     entry = account.pieces[0].entry
     lacks_earlier = entry.process.number > 0 and not entry.process.follows
-    return Balance(account, evidence=facts.Unexplained(lacks_earlier, fits[0].residual / norm(account.gradient)))
+    return Balance(account, evidence=facts.Unexplained(lacks_earlier, fits[0].residual / account.norm))

@@ -185,11 +185,8 @@ class Ledger:
 
     def _balance(self, name: str, entries: Sequence[Entry]) -> Balance | None:
         leaves = [entry.leaf for entry in entries if entry.leaf]
-        terms = [plain_leaf(term.record) for entry in entries for term in entry.terms if term.record.leaves]
-        if not leaves or not terms or len(terms) < sum(len(entry.terms) for entry in entries):
-            return None
-        shape = samples.whole_shape(leaves[0])
-        if any(leaf is None or samples.whole_shape(leaf) != shape for leaf in (*leaves, *terms)):
+        terms = [plain_leaf(term.record) for entry in entries for term in entry.terms]
+        if not leaves or not terms or len({leaf and samples.whole_shape(leaf) for leaf in (*leaves, *terms)}) > 1:
             return None
         return balance(Account(name, entries), self._factors.get(name))
 

@@ -39,7 +39,7 @@ def common(a: Leaf, b: Leaf) -> tuple[np.ndarray, np.ndarray]:
 
 def spacing(values: np.ndarray, *types: str) -> np.ndarray:
     """Return at least the distance to the next number of the coarsest of these dtypes."""
-    relative, smallest = np.max([dtypes.rounding(dtype) for dtype in types], axis=0)
+    relative, smallest = map(max, zip(*map(dtypes.rounding, types)))
     return 2 * relative * np.abs(values) + smallest
 
 

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from easy_debug.analysis.engine.check_rule import Check, Step
 from easy_debug.analysis.engine.law_rule import Breach, LawRule
@@ -14,35 +14,30 @@ from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import Index
 
 
-class _Last(NamedTuple):
-    """A parameter's state at its last update."""
+@dataclass(slots=True)
+class _State:
+    """What an optimizer had for a parameter at one update."""
 
     optimizer: int
     kind: str
-    state: Record | None
+    counter: float | None = None
+    # None if it has no moments.
+    is_zero: bool | None = None
 
 
-def _counter(state: Record | None) -> float | None:
-    for leaf in state.leaves if state else ():
+def _state(optimizer: int, kind: str, record: Record | None) -> _State:
+    state = _State(optimizer, kind)
+    for leaf in record.leaves if record else ():
         if leaf.path == STEP_COUNTER:
-            return number_in(leaf)
-    return None
+            state.counter = number_in(leaf)
+        elif state.is_zero is not False and leaf.path != MASTER and leaf.size:
+            state.is_zero = leaf.stats.norm == 0
+    return state
 
 
-def _are_zero(state: Record | None) -> bool | None:
-    """None if it has no moments."""
-    found = None
-    for leaf in state.leaves if state else ():
-        if leaf.path not in (STEP_COUNTER, MASTER) and leaf.size:
-            if leaf.stats.norm != 0:
-                return False
-            found = True
-    return found
-
-
-def _loss(last: _Last, update: Leaf, state: Record | None) -> StateLost | None:
-    was, now = _counter(last.state), _counter(state)
-    is_empty = update.fresh or (_are_zero(state) is True and _are_zero(last.state) is False)
+def _loss(last: _State, update: Leaf, state: _State) -> StateLost | None:
+    was, now = last.counter, state.counter
+    is_empty = update.fresh or (state.is_zero is True and last.is_zero is False)
     went_back = was is not None and now is not None and now < was
     return StateLost(last.kind, None if was is None else was + 1, now, is_empty) if is_empty or went_back else None
 
@@ -62,7 +57,7 @@ class OptimizerStateLost(LawRule):
 
     def __init__(self, check: Check):
         super().__init__(check)
-        self._last: dict[Index, dict[str, _Last]] = {}
+        self._last: dict[Index, dict[str, _State]] = {}
         self._breaches: list[Breach] = []
         # By the optimizer that had the state. If that steps again, two of them share the parameters.
         self._replaced: dict[int, list[Breach]] = {}
@@ -78,14 +73,14 @@ class OptimizerStateLost(LawRule):
             if is_first and turn.optimizer == 0:
                 self._take_first(process, turn)
 
-    def _take(self, process: ProcessStep, turn: Turn, lasts: dict[str, _Last]) -> None:
+    def _take(self, process: ProcessStep, turn: Turn, lasts: dict[str, _State]) -> None:
         for record in turn.updates:
             for leaf in record.leaves:
                 if leaf.stateless:
                     continue
                 name = leaf.path
-                state, last = turn.states.get(name), lasts.get(name)
-                lasts[name] = _Last(turn.optimizer, record.owner_type, state)
+                last = lasts.get(name)
+                state = lasts[name] = _state(turn.optimizer, record.owner_type, turn.states.get(name))
                 if last is None or last.kind != record.owner_type:
                     continue
                 self.has_judged = True
