@@ -174,7 +174,9 @@ class _Examination:
         registry.conclude(self.rules, self.check.ranking, outcome)
         if self.everything:
             self._report_lost_index()
-            outcome.gradient_factor = [Factor(*end) for end in self.check.study(Ledger).factor.ends()]
+            ledger = self.check.study(Ledger)
+            outcome.gradient_factor = [Factor(*end) for end in ledger.factor.ends()]
+            outcome.updates_with_factor = ledger.factor.count, ledger.judged_updates
             self._report_collectives()
         registry.report_filters(options, outcome)
         self.emptiness.report(outcome)

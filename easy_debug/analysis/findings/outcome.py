@@ -68,6 +68,8 @@ class Outcome:
     is_check: bool = False
     # The least and the most that the sum of what backward made was multiplied by.
     gradient_factor: list[Factor] = field(default_factory=list)
+    # For how many updates one such factor held, and of how many.
+    updates_with_factor: tuple[int, int] = (0, 0)
     # How many findings of each rule --ignore silenced, and how many the filters left out.
     ignored: Counter[str] = field(default_factory=Counter)
     filtered: Counter[str] = field(default_factory=Counter)

@@ -104,11 +104,12 @@ class Range:
     """The least and the most of each part, over a run."""
 
     def __init__(self) -> None:
-        self._ranks = 0
+        self.count = self._ranks = 0
         # The rest is kept for one rank, since a large factor hides whether the ranks were averaged.
         self._ends: list[tuple[float, float]] = []
 
     def add(self, parts: Parts) -> None:
+        self.count += 1
         self._ranks = max(self._ranks, parts.ranks)
         scales, rests = zip(*self._ends, (parts.scale, parts.rest / parts.ranks))
         self._ends = [(min(scales), min(rests)), (max(scales), max(rests))]

@@ -76,7 +76,7 @@ class Ledger:
         self._held: tuple[int, dict[int, dict[str, None]]] = (-1, {})
         # Those of the step that has ended.
         self.updates: list[Update] = []
-        self.judged = 0
+        self.judged = self.judged_updates = 0
         # Whether any gradient was judged beside the one before it.
         self.has_seen_two = False
         self.factor = factors.Range()
@@ -138,7 +138,8 @@ class Ledger:
                     circle = entries if len(ranks) == len(present) else [e for e in entries if e.rank in ranks]
                     is_whole = ranks <= present if is_declared else len(present) >= self._run.world_size
                     update.balances += self._judge(name, circle, update, is_whole)
-            if len(update.clusters) == 1:
+            self.judged_updates += bool(update.balances)
+            if len(update.clusters) == 1 and not any(each.is_reweighted for each in update.balances):
                 self.factor.add(factors.parts_of(update.clusters[0], update.loss_scale))
 
     def _declared_group(self, name: str, entry: Entry) -> str | None:

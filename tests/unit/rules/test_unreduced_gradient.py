@@ -24,3 +24,11 @@ def test_the_factor_of_a_mean_is_told():
 
 def test_a_mean_may_weigh_the_ranks():
     assert_passes(Reduced(shares=(0.5, 0.3, 0.2)).check(), "unreduced-gradient")
+
+
+def test_a_factor_that_holds_in_only_some_updates_says_so():
+    class Weighed(Reduced):
+        def before(self, step):
+            self.shares = (0.5, 0.3, 0.2) if step else (1 / 3,) * 3
+
+    assert "in 1 of 3 updates, the optimizer was given the sum" in str(Weighed().check())
