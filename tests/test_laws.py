@@ -137,6 +137,16 @@ def test_follow_ends_at_the_first_finding_while_the_job_goes_on():
     assert cli("check", FOLDER, "--follow", "--ignore", "stale-gradient").status == 2
 
 
+def test_follow_waits_for_a_job_that_has_not_begun_but_not_for_ever():
+    follow = "-m", "easy_debug", "check", FOLDER, "--follow"
+    impatient = python(*follow, check=False, EASY_DUMP_WAIT_SECONDS=1)
+    assert impatient.returncode == 2 and "no such file or folder" in impatient.stderr
+    with started(*follow) as follower:
+        assert "has no run yet" in follower.stderr.readline()
+        python(*RUN, script(JOB), "stale", 3)
+        assert finished(follower).stdout.startswith("OK")
+
+
 def test_follow_sits_out_a_slow_rank_and_ends_with_the_job_and_run_gives_the_verdict():
     follow = "-m", "easy_debug", "check", FOLDER, "--follow"
     with started(*torchrun(2), *RUN, script(JOB), "slow", 9) as job:
@@ -159,3 +169,26 @@ def test_run_prints_a_finding_and_keeps_the_scripts_exit_status():
     lines = python(*RUN, script(JOB), "stale", 3).stderr.splitlines()
     assert lines[1].startswith("easy-debug: FAULT  the gradient at step 1") and "[stale-gradient]" in lines[2]
     assert "FAULT" not in python(*RUN[:3], "--no-check", script(JOB), "stale", 3).stderr
+
+
+def test_ranks_that_disagree_on_a_gradient_are_told_what_it_holds():
+    job = """
+        import torch
+        from torch import nn
+
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(nn.Linear(16, 8))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        torch.manual_seed(torch.distributed.get_rank())
+        model(torch.randn(4, 16)).square().mean().backward()
+        with model.no_sync():
+            model(torch.randn(4, 16)).square().mean().backward()
+        optimizer.step()
+        torch.distributed.destroy_process_group()
+    """
+    python(*torchrun(2), *RUN, script(job))
+    report = ed.check(FOLDER)
+    assert report.first.code == "replica-mismatch"
+    assert "[unreduced-gradient]\n  on rank 0 it holds only what rank 0 made in backward pass 1 of 2" in str(
+        report
+    )

@@ -99,7 +99,11 @@ def notes(outcome: Outcome) -> list[str]:
 
 def ledger(outcome: Outcome) -> list[str]:
     """Return one line on what became of the gradients, or none."""
-    return [training.factor(ends[0], ends[1])] if (ends := outcome.gradient_factor) else []
+    if not outcome.gradient_factor:
+        return []
+    (least, most), (plain, judged) = outcome.gradient_factor, outcome.updates_with_factor
+    when = f"in {plain:,} of {count(judged, 'update')}, " if plain < judged else ""
+    return [when + training.factor(least, most)]
 
 
 def footer(outcome: Outcome) -> str:
@@ -116,6 +120,11 @@ def _finding_lines(finding: FindingView, detailed: bool) -> Iterator[str]:
 def _first_finding(outcome: Outcome, findings: Findings, detailed: bool) -> Iterator[str]:
     first = findings[0]
     yield from _finding_lines(first, detailed)
+    # A law that this very tensor breaks says why it differs.
+    spot = "training", first.phase, first.name, first.step
+    law = next((each for each in findings[1:] if (each.kind, each.phase, each.name, each.step) == spot), None)
+    if law and not detailed:
+        yield from (f"{law.headline}   [{law.code}]", *law.lines(detailed))
     context = [] if first.last_equal is None else [f"last equal at step {first.last_equal}"]
     if later := outcome.total_findings - 1 - sum(finding.never_agreed for finding in findings[1:]):
         context.append(count(later, "later difference") + ("" if detailed else " (--detailed lists them)"))
