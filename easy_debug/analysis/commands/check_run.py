@@ -114,6 +114,9 @@ class _Examination:
             study.end_step()
         for rule in self.rules:
             rule.visit(step)
+        if self.laws:
+            # They hold all records of the step, which take far longer to free once they have left the CPU's cache.
+            self.check.study(Ledger).updates.clear()
 
     def _report_absent_ranks(self) -> None:
         run, ranks = self.run, self.options.ranks
