@@ -379,7 +379,9 @@ def test_spawned_children_can_return_the_scripts_own_classes():
 
 
 def test_ctrl_c_shows_and_ends_the_same_under_run_as_under_python():
-    plain, watched = both_ways(script("import signal\nsignal.raise_signal(signal.SIGINT)"))
+    # A suite that runs in a shell's background inherits an ignored SIGINT.
+    job = "from signal import *\nsignal(SIGINT, default_int_handler)\nraise_signal(SIGINT)"
+    plain, watched = both_ways(script(job))
     assert watched == plain and plain[0] == -signal.SIGINT
 
 
