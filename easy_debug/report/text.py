@@ -117,13 +117,16 @@ def _finding_lines(finding: FindingView, detailed: bool) -> Iterator[str]:
     yield from finding.lines(detailed)
 
 
+def _law_broken_by(first: FindingView, others: Findings) -> FindingView | None:
+    """A law that this very tensor breaks says why it differs."""
+    spot = "training", first.phase, first.name, first.step
+    return next((each for each in others if (each.kind, each.phase, each.name, each.step) == spot), None)
+
+
 def _first_finding(outcome: Outcome, findings: Findings, detailed: bool) -> Iterator[str]:
     first = findings[0]
     yield from _finding_lines(first, detailed)
-    # A law that this very tensor breaks says why it differs.
-    spot = "training", first.phase, first.name, first.step
-    law = next((each for each in findings[1:] if (each.kind, each.phase, each.name, each.step) == spot), None)
-    if law and not detailed:
+    if not detailed and (law := _law_broken_by(first, findings[1:])):
         yield from (f"{law.headline}   [{law.code}]", *law.lines(detailed))
     context = [] if first.last_equal is None else [f"last equal at step {first.last_equal}"]
     if later := outcome.total_findings - 1 - sum(finding.never_agreed for finding in findings[1:]):

@@ -84,7 +84,7 @@ class DeadLayer(LawRule):
         self._blocking: set[str] = set()
 
     def observe(self, process: ProcessStep) -> None:
-        if not self._steps:
+        if process.outputs and not self._steps:
             self._blocking |= _blocking(process)
         for record in process.outputs:
             for leaf in record.leaves:
