@@ -12,15 +12,17 @@ from pathlib import Path
 
 PROJECT = Path(__file__).parent.parent
 SCRIPTS = Path(__file__).parent / "multirank" / "scripts"
+STARTUP = Path(__file__).parent / "startup"
 TIME_OUT = 400
 
 
+def common_environment():
+    folders = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": folders}
+
+
 def environment(**settings):
-    return (
-        os.environ
-        | {"ENABLE_EASY_DUMP": "1", "OMP_NUM_THREADS": "1"}
-        | {key: str(value) for key, value in settings.items()}
-    )
+    return common_environment() | {"ENABLE_EASY_DUMP": "1"} | {key: str(value) for key, value in settings.items()}
 
 
 def script(source, name="job.py"):
