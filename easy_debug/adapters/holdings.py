@@ -30,7 +30,7 @@ def held_parameters(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
 
 
-def _inner_optimizers(optimizer: Any) -> list[Any]:
+def inner_optimizers(optimizer: Any) -> list[Any]:
     attributes = [
         inner for value in vars(optimizer).values() for inner in (value if type(value) is list else [value])
     ]
@@ -39,15 +39,20 @@ def _inner_optimizers(optimizer: Any) -> list[Any]:
 
 def left_to_other_ranks(optimizer: Any) -> set[int]:
     """Return the ids of what a wrapper lists, and does not give to the optimizer inside it on this rank."""
-    inner = {id(held) for each in _inner_optimizers(optimizer) for held in held_parameters(each)}
+    inner = {id(held) for each in inner_optimizers(optimizer) for held in held_parameters(each)}
     listed = set(map(id, held_parameters(optimizer)))
     return listed - inner if listed & inner else set()
 
 
+def working_optimizer(optimizer: Any) -> Any:
+    """Return the one that makes the update, where this one only shares the parameters out."""
+    is_sharding = is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
+    return optimizer.optim if is_sharding else optimizer
+
+
 def formula(optimizer: Any) -> tuple[str | None, bool]:
     """Return which of torch's formulas the update follows, and whether the job's own code may add to it."""
-    is_sharding = is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
-    working = optimizer.optim if is_sharding else optimizer
+    working = working_optimizer(optimizer)
     known = (kind for kind in (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD) if isinstance(working, kind))
     kind = next(known, None)
     if kind is None:
@@ -64,7 +69,7 @@ def formula(optimizer: Any) -> tuple[str | None, bool]:
 def states(optimizer: Any) -> dict[int, dict[Any, Any]]:
     """Return the state of each held tensor by its id. A wrapper may leave that to an optimizer inside."""
     found: dict[int, dict[Any, Any]] = {}
-    for keeper in (*_inner_optimizers(optimizer), optimizer):
+    for keeper in (*inner_optimizers(optimizer), optimizer):
         for held, state in getattr(keeper, "state", {}).items():
             if isinstance(state, dict):
                 found[id(held)] = found.get(id(held), {}) | state

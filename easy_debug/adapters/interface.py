@@ -239,11 +239,23 @@ class Adapter:
         """Yield what updates this module's weights, if the framework holds that and the user does not."""
         return ()
 
+    def set_aside(self, module: Module) -> Iterable[tuple[Mapping[str, Any], Tensor]]:
+        """Yield the tensors that are in an optimizer's group only while it steps, each after that group."""
+        return ()
+
     def members(self, optimizer: Any) -> Iterable[Any]:
         """Yield the optimizers for which this one is only a container."""
         return ()
 
     def current_pass(self) -> Pass | None:
+        return None
+
+    def approximates_gradients(self, module: Module) -> bool:
+        """Whether the wrapper reduces, on purpose, something other than the gradients themselves."""
+        return False
+
+    def training_call(self, model: Module, args: Any, kwargs: Any) -> Callable[..., Any] | None:
+        """Return what `verify` is to call in the model's place, where the framework trains through a method."""
         return None
 
     def attach(self, job: Job) -> None:

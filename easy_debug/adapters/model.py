@@ -110,6 +110,13 @@ class ModelTree:
         """Return the layouts that wrappers declare, by the id of the parameter or buffer."""
         return {id(tensor): layout for tensor, layout in self._ask_all("layouts")}
 
+    def approximates_gradients(self) -> bool:
+        question = registry.Question("approximates_gradients")
+        return any(answer for module in self._modules_and_enclosing for answer in question.all(module))
+
+    def set_aside(self) -> list[tuple[Any, torch.Tensor]]:
+        return self._ask_all("set_aside")
+
     def optimizers(self) -> list[Any]:
         return self._ask_all("optimizers")
 

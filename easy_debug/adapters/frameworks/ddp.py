@@ -11,6 +11,8 @@ from easy_debug.adapters.process_groups import ranks_of
 from easy_debug.base.selection import pack_numbers
 from easy_debug.schema.layouts import Axis, Layout, Local, Replicated
 
+_LOSSY_HOOKS = ("ddp_comm_hooks.powerSGD_hook", "ddp_comm_hooks.quantization_hooks")
+
 
 class Ddp(Adapter):
     framework = "torch.nn.parallel"
@@ -33,6 +35,10 @@ class Ddp(Adapter):
 
     def groups(self, module: Any) -> Mapping[Axis, Sequence[int]]:
         return {Axis.DATA: ranks_of(module.process_group)} if self._is_ddp(module) else {}
+
+    def approximates_gradients(self, module: Any) -> bool:
+        hooks = getattr(module, "_comm_hooks", ()) if self._is_ddp(module) else ()
+        return any(getattr(hook, "__module__", "").endswith(_LOSSY_HOOKS) for hook, _ in hooks)
 
     def layouts(self, module: Any) -> Iterator[tuple[Any, Layout]]:
         if not self._is_ddp(module):

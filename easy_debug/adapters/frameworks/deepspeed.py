@@ -65,6 +65,11 @@ class DeepSpeed(Adapter):
             "PostBackwardFunctionModuleBackward",
         )
 
+    def set_aside(self, module: Any) -> Iterator[tuple[Any, Any]]:
+        zero = module.optimizer if self._is_engine(module) else None
+        for number, group in getattr(zero, "sub_group_to_group_id", {}).items():
+            yield module.basic_optimizer.param_groups[group], module.optimizer.fp32_partitioned_groups_flat[number]
+
     def optimizers(self, module: Any) -> list[Any]:
         is_training = self._is_engine(module) and module.basic_optimizer is not None
         return [module.basic_optimizer] if is_training else []

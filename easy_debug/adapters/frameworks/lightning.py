@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from easy_debug.adapters.interface import Adapter, Job
+from easy_debug.adapters.interface import Adapter, Job, is_instance
 
 _STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
 
@@ -14,6 +16,22 @@ _STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step"
 class Lightning(Adapter):
     framework, package = "lightning.pytorch", "lightning"
     plumbing = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
+
+    def training_call(self, model: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
+        if not is_instance(model, self.framework, "LightningModule"):
+            return None
+        # With no trainer, it may as well be called as any module is.
+        if (
+            model._trainer is None
+            and _takes(model.forward, args, kwargs)
+            and not _takes(model.training_step, args, kwargs)
+        ):
+            return None
+        # A wrapper that is calling it now has sent `forward` to the step, and no loop is there to take a metric.
+        if getattr(vars(model).get("forward"), "__module__", "").startswith(self.framework):
+            del vars(model)["forward"]
+        vars(model)["log"] = lambda *args, **kwargs: None
+        return model.training_step
 
     def attach(self, job: Job) -> None:
         job.when_imported(f"{self.framework}.trainer.call", functools.partial(_observe_steps, job))
@@ -29,6 +47,14 @@ class Fabric(Adapter):
     def wrapped(self, module: Any) -> Any:
         is_wrapper = isinstance(module, sys.modules[self.framework]._FabricModule)
         return module._forward_module if is_wrapper else None
+
+
+def _takes(method: Any, args: Any, kwargs: Any) -> bool:
+    try:
+        inspect.signature(method).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def _called_directly(trainer: Any, method: str) -> Any:
