@@ -102,6 +102,7 @@ _ENABLE = "ENABLE_EASY_DUMP"
 _environ: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
 _KEYS = [os.environ.encodekey(name) for name in _NAMES]
 _ENABLE_KEY = os.environ.encodekey(_ENABLE)
+_is_switched_off = False
 _ON, _OFF = os.environ.encodevalue("1"), os.environ.encodevalue("0")
 
 # Where `.env` is looked for, once recording has begun under one. Until then it is the working directory.
@@ -174,9 +175,15 @@ def variable(name: str) -> str:
     return os.environ[name] if _encoded(name) in _environ else ""
 
 
+def switch_off() -> None:
+    """For the rest of the process, whatever the script then sets."""
+    global _is_switched_off
+    os.environ[_ENABLE], _is_switched_off = "0", True
+
+
 def enabled() -> bool:
     raw = _environ.get(_ENABLE_KEY)
-    if raw == _OFF:
+    if raw == _OFF or _is_switched_off:
         return False
     if raw == _ON:
         return True

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from easy_debug.base.errors import EasyDebugError
@@ -68,6 +70,27 @@ def generator_states() -> dict[str, Any]:
     if not cuda.is_initialized() or cuda.is_current_stream_capturing():
         return {}
     return {"cuda": cuda.get_rng_state()}
+
+
+def generator_state(device: Any) -> Any:
+    return _torch().cuda.get_rng_state(device) if device.type == "cuda" else _torch().get_rng_state()
+
+
+def set_generator_state(device: Any, state: Any) -> None:
+    if device.type == "cuda":
+        _torch().cuda.set_rng_state(state, device)
+    else:
+        _torch().set_rng_state(state)
+
+
+@contextlib.contextmanager
+def on_device(device: Any) -> Iterator[None]:
+    """Make a device the thread's current one, and leave its generator as it was."""
+    if device.type != "cuda":
+        yield
+        return
+    with _torch().cuda.device(device), _torch().random.fork_rng([device]):
+        yield
 
 
 def devices_in_use() -> list[int]:

@@ -46,6 +46,8 @@ class ModelFacts(Event, tag="watch"):
     data_only: bool | None = None
     # The framework's own number for our step 0.
     step_offset: int | None = None
+    # Whether gradients are compressed on their way to the other ranks, by more than rounding.
+    approximates: bool = False
 
     def __post_init__(self) -> None:
         if self.data is not None:
@@ -64,6 +66,7 @@ class ModelFacts(Event, tag="watch"):
             unseen=list(dict.fromkeys([*self.unseen, *later.unseen])),
             data_only=self.data_only if later.data_only is None else later.data_only,
             step_offset=self.step_offset if later.step_offset is None else later.step_offset,
+            approximates=self.approximates or later.approximates,
         )
 
 

@@ -64,8 +64,10 @@ class _Heirs:
         vars(model).update(self._tables)
         return model
 
-    def __del__(self) -> None:
-        self._take(self)
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # By then this module's names may have been cleared.
+        if not is_finalizing():
+            self._take(self)
 
 
 class FinalWeights:

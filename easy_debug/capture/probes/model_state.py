@@ -89,7 +89,9 @@ class ModelState:
         aliases = {
             self.full_name(name): list(map(self.full_name, others)) for name, others in tree.aliases().items()
         }
-        self.facts = self.facts.updated(ModelFacts(groups, aliases=aliases))
+        self.facts = self.facts.updated(
+            ModelFacts(groups, aliases=aliases, approximates=tree.approximates_gradients())
+        )
 
     def note_pass(self, begun: Pass) -> None:
         if begun.stage is not None and begun.stage != self.facts.stage:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.nn.utils.parametrize import ParametrizationList
 
 from easy_debug.adapters import holdings, registry
 from easy_debug.adapters.frameworks.compile import traced_classes
@@ -28,13 +29,16 @@ from easy_debug.capture.unchanged_script.idle_models import IdleModels
 from easy_debug.schema.roles import Phases
 
 
-def _instances(kind: type) -> list[Any]:
+def instances(kind: type) -> list[Any]:
     # Not `isinstance`, which would ask proxies and lazy modules for their class.
     return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), kind)]
 
 
-def _has_parameters(module: Module) -> bool:
-    return "_parameters" in vars(module) and next(module.parameters(), None) is not None
+def has_parameters(module: Module) -> bool:
+    """A parametrization is called while its layer is being built, and is no model."""
+    if isinstance(module, ParametrizationList) or "_parameters" not in vars(module):
+        return False
+    return next(module.parameters(), None) is not None
 
 
 def _keyword_arguments() -> dict[str, Any]:
@@ -43,7 +47,7 @@ def _keyword_arguments() -> dict[str, Any]:
     return frame.f_locals.get("kwargs", {})
 
 
-def _owner(module: Module) -> Module:
+def owner_of(module: Module) -> Module:
     """Return the model whose method calls this module, as when a script calls `model.forward` itself."""
     for frame in callers():
         code = frame.f_code
@@ -108,7 +112,7 @@ class Discovery:
         if id(module) in self._seen or not self._is_wanted() or registry.current_pass().is_rehearsal:
             return None
         self._seen[id(module)] = module
-        return self._watch(_owner(module)) if _has_parameters(module) else None
+        return self._watch(owner_of(module)) if has_parameters(module) else None
 
     def _watch(self, model: Module) -> ModelWatcher | None:
         try:
@@ -130,7 +134,7 @@ class Discovery:
         )
         weakref.finalize(model, self._forget, list(parts)).atexit = False
         # The optimizer must be known before its first step, or micro-batches would count as steps.
-        found = (member for each in _instances(torch.optim.Optimizer) for member in holdings.members(each))
+        found = (member for each in instances(torch.optim.Optimizer) for member in holdings.members(each))
         for optimizer in dict.fromkeys(found):
             is_awaited = self._bind(optimizer) and optimizer not in self._optimizers
             if is_awaited and not any(optimizer in other.clock.optimizers for other, _ in open_watchers()):
@@ -171,8 +175,8 @@ class Discovery:
             # but its optimizer leads to it.
             holders = [
                 m
-                for m in _instances(Module)
-                if _has_parameters(m) and not unclaimed.isdisjoint(map(id, m.parameters()))
+                for m in instances(Module)
+                if has_parameters(m) and not unclaimed.isdisjoint(map(id, m.parameters()))
             ]
             for model in outermost(holders):
                 self._watch(model)
@@ -191,8 +195,8 @@ class Discovery:
         if not unwatched:
             return
         watched = {id(part) for _, model in open_watchers() for part in model.modules()}
-        alive = [module for module in _instances(Module) if type(module).__name__ in unwatched]
-        models = [module for module in alive if id(module) not in watched and _has_parameters(module)]
+        alive = [module for module in instances(Module) if type(module).__name__ in unwatched]
+        models = [module for module in alive if id(module) not in watched and has_parameters(module)]
         names = {type(model).__name__ for model in outermost(models)}
         if not names and not watched and not self.has_found_model:
             # They may be gone by now. With nothing else watched, there is no doubt that they were the model.
