@@ -132,11 +132,18 @@ def _span(block: np.ndarray) -> int:
     return sum(abs(stride) * (size - 1) for stride, size in zip(block.strides, block.shape))
 
 
+def dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Take flat values. OpenBLAS would start threads for float64, and those stall beside torch's."""
+    if a.dtype.kind == b.dtype.kind == "f" and max(a.itemsize, b.itemsize) == 8:
+        return float(np.einsum("i,i", a.ravel(), b.ravel()))
+    return float(np.vdot(a, b).real)
+
+
 def norm(values: np.ndarray) -> float:
     """Return the L2 norm of flat values, where their squares would overflow or vanish too."""
     if values.dtype.kind not in "fc":
         values = values.astype(np.float64)
-    squares = float(np.vdot(values, values).real)
+    squares = dot(values, values)
     if 1e-25 < squares < math.inf or squares != squares:
         return math.sqrt(squares)
     sizes = np.abs(values)

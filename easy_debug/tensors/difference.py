@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from easy_debug.tensors.dense import Box, blocks, norm
+from easy_debug.tensors.dense import Box, blocks, dot, norm
 from easy_debug.tensors.masks import MASKED, is_mask
 
 # Between these norms, products neither overflow nor vanish in float32.
@@ -165,7 +165,7 @@ def _without_nonfinite(
 def _projection(gap: np.ndarray, distance: float, b: np.ndarray, length: float) -> float:
     low, high = _SAFE_NORMS
     if low < distance < high and low < length < high:
-        return float(np.vdot(b, gap).real) / length
+        return dot(b, gap) / length
     if not (0 < distance < math.inf and 0 < length < math.inf):
         return 0.0
     return float(np.vdot(b / np.float64(length), gap / np.float64(distance)).real) * distance

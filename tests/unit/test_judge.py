@@ -317,7 +317,12 @@ NEEDS = {
 }
 
 
-@pytest.mark.parametrize("allowance", Allowance, ids=lambda allowance: allowance.name)
+# A replay is needed for this one. tests/test_verify.py has its case.
+@pytest.mark.parametrize(
+    "allowance",
+    [each for each in Allowance if each is not Allowance.OWN_ROUNDING],
+    ids=lambda allowance: allowance.name,
+)
 def test_each_allowance_is_needed(allowance, monkeypatch):
     steps, flags = NEEDS[allowance]
     if allowance is Allowance.UPDATE:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from easy_debug.analysis.commands.collector import without_collector
 from easy_debug.analysis.engine import registry
 from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
@@ -58,7 +60,7 @@ def _last_calls(logs: dict[int, RankLog]) -> list[LastCalls]:
 
 
 class _Examination:
-    def __init__(self, run: Run, options: Options, everything: bool):
+    def __init__(self, run: Run, options: Options, everything: bool, is_asked: Callable[[type[CheckRule]], bool]):
         self.run, self.options, self.everything = run, options, everything
         self.steps = [step for step in run.steps_with_extras if selects(options.steps, step)]
         charts = Charts(self.steps, max(run.world_size, run.ranks[-1] + 1))
@@ -74,7 +76,7 @@ class _Examination:
         self.rules = [
             rule(self.check)
             for rule in registry.all_rules().values()
-            if issubclass(rule, CheckRule) and (everything or rule.across_ranks)
+            if issubclass(rule, CheckRule) and is_asked(rule)
         ]
         self.takers = [rule for rule in self.rules if type(rule).take is not CheckRule.take]
         self.laws = [rule for rule in self.rules if isinstance(rule, LawRule)]
@@ -200,8 +202,16 @@ class _Examination:
 
 
 def check_run(run: Run, options: Options, everything: bool) -> Outcome:
+    return _examine(run, options, everything, lambda rule: everything or rule.across_ranks)
+
+
+def check_laws_beside_verify(run: Run, options: Options) -> Outcome:
+    return _examine(run, options, False, lambda rule: issubclass(rule, LawRule) and rule.beside_verify)
+
+
+def _examine(run: Run, options: Options, everything: bool, is_asked: Callable[[type[CheckRule]], bool]) -> Outcome:
     registry.refuse_unknown_codes(options)
-    examination = _Examination(run, options, everything)
+    examination = _Examination(run, options, everything, is_asked)
     with mapper(options, is_remote(run.path)) as run_tasks, without_collector():
         with progress("checking", len(examination.steps), " steps") as advance:
             for step in examination.steps:

@@ -38,6 +38,8 @@ class LawRule(CheckRule):
     needs_adapters = True
     cause: ClassVar[Cause]
     tier: ClassVar[Tier] = Tier.FAULT
+    # Whether `verify` asks it too, since it looks at what a replay takes from the job as it is.
+    beside_verify: ClassVar[bool] = False
     # For `explain`: what it gives, and the lines in which a faulty job and its correct twin differ.
     gives: ClassVar[str]
     faulty: ClassVar[str]

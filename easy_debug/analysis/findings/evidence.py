@@ -201,6 +201,40 @@ class FirstDifference(Evidence):
 
 
 @dataclass
+class OtherMove(Evidence):
+    """The job's optimizer moved a weight otherwise than the reference's, from the same state and gradient."""
+
+    # How much of the reference's move it made, and how far the two are apart, relative to that move.
+    share: float
+    error: float
+
+
+@dataclass
+class OtherMoment(Evidence):
+    error: float
+
+
+@dataclass
+class ChangedAfterUpdate(Evidence):
+    error: float
+
+
+@dataclass
+class Untied(Evidence):
+    other: str
+
+
+@dataclass
+class MayBeMeant(Evidence):
+    reason: str
+
+
+@dataclass
+class SavedTo(Evidence):
+    path: str
+
+
+@dataclass
 class OneSideLacks(Evidence):
     lacking: Which
     # At most one reason that the run itself suggests: its filters, or the later step at which it starts.

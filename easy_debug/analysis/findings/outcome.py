@@ -66,6 +66,9 @@ class Outcome:
     suspicions: list[Finding] = field(default_factory=list)
     # Whether this is a check of one run, and no comparison.
     is_check: bool = False
+    # Whether no finding follows from another, so that the report shows them all; and how many places were skipped.
+    lists_each_fault: bool = False
+    skipped: int = 0
     # The least and the most that the sum of what backward made was multiplied by.
     gradient_factor: list[Factor] = field(default_factory=list)
     # For how many updates one such factor held, and of how many.
@@ -111,4 +114,5 @@ class Outcome:
             return Verdict.DIFFERENT
         if self.unjudged or not self.compared:
             return Verdict.INCONCLUSIVE
-        return Verdict.CLOSE if self.inexact or self.ignored or self.filtered else Verdict.IDENTICAL
+        is_qualified = self.inexact or self.ignored or self.filtered or self.skipped
+        return Verdict.CLOSE if is_qualified else Verdict.IDENTICAL

@@ -27,6 +27,7 @@ class Allowance(Enum):
     SCATTER = "chance, at this scatter", 0.5
     FEW_LARGE = "a few huge elements, which a fingerprint cannot rule out", 0.5
     THIRD_RUN = "its error in the run given as --noise", 0.45
+    OWN_ROUNDING = "what the job's dtype does to the reference here", 0.45
     TOLERANCE = "--tolerance", math.inf
 
     # `Enum` would hash them in Python, several times for each value.

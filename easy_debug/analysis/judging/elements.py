@@ -42,16 +42,18 @@ def some_elements(measured: Measurement) -> Elements | None:
     return np.array([source[at] for at in baseline]), np.array(list(baseline.values()))
 
 
-def shared_slope(a: np.ndarray, b: np.ndarray) -> float:
-    """Return the slope with the largest elements weighed down."""
+def shared_slope(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
+    """Return the slope with the largest elements weighed down, and its standard error if errors are independent."""
     is_plain = np.isfinite(a) & np.isfinite(b) & (b != 0) & ((b.real > MASKED) | (a != b))
     if not is_plain.any():
-        return 0.0
+        return 0.0, 0.0
     a, b = (side[is_plain].astype(np.result_type(side, np.float64)) for side in (a, b))
     sizes = np.abs(b)
     weights = np.minimum(sizes / np.quantile(sizes, _HEAVIEST), 1.0) ** 2
     with np.errstate(all="ignore"):
-        return float(np.nansum(weights * ((a - b) / b).real) / weights.sum())
+        ratios, weights = ((a - b) / b).real, weights / weights.sum()
+        slope = float(np.nansum(weights * ratios))
+        return slope, math.sqrt(np.nansum((weights * (ratios - slope)) ** 2))
 
 
 def scatter_of(a: np.ndarray, b: np.ndarray) -> float:

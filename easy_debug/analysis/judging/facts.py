@@ -39,6 +39,7 @@ FORWARD = (Nature.ACTIVATION, Nature.METRIC)
 COMPUTED = (*FORWARD, *GRADIENTS, Nature.BUFFER)
 _OF_ROLE = {
     Role.PARAM: Nature.WEIGHT,
+    Role.UPDATE: Nature.WEIGHT,
     Role.RESULT: Nature.WEIGHT,
     Role.BUFFER: Nature.BUFFER,
     Role.LOSS: Nature.METRIC,

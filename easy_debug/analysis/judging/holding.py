@@ -104,7 +104,7 @@ def by_slope(
         return ruling
     # A few huge elements, as trained models have, may carry a slope that the others do not share.
     if elements := elements or some_elements(measured):
-        is_shared = shared_slope(*elements) / difference.slope >= _SHARED
+        is_shared = shared_slope(*elements)[0] / difference.slope >= _SHARED
     else:
         along = incoming * (_ALONG_IF_FEW if measured.dims > 1 else 2 * _ALONG_IF_FEW)
         is_shared = slope > budget.allow(Allowance.FEW_LARGE, along).limit

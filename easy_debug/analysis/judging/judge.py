@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from easy_debug.analysis.findings.evidence import Test
-from easy_debug.analysis.judging import computed, holding, standalone, third_run, trained
+from easy_debug.analysis.judging import computed, holding, lockstep, standalone, third_run, trained
 from easy_debug.analysis.judging.budget import Allowance, Budget
 from easy_debug.analysis.judging.drift import Drift
 from easy_debug.analysis.judging.facts import COMPUTED, OF_USE, Facts, Nature, facts_of
@@ -60,6 +60,13 @@ class Judge:
         self.step.learn(pair, measured, facts, ruling)
         self._memory.learn(pair, measured, facts, ruling)
         return ruling
+
+    def rule_in_lockstep(self, pair: Pair, measured: Measurement, stretch: lockstep.Stretch) -> Ruling:
+        """Take a value whose baseline was computed from the source's own inputs. Nothing is kept of it."""
+        facts = facts_of(pair, measured.fit)
+        if not measured.difference.unequal:
+            return Ruling(budget=Budget({Allowance.ARITHMETIC: JUMP * facts.arithmetic}))
+        return self._by_flags(pair, measured.difference, facts) or lockstep.rule(measured, facts, stretch)
 
     def _by_flags(self, pair: Pair, difference: Difference, facts: Facts) -> Ruling | None:
         error, is_known = difference.error, not difference.is_estimate

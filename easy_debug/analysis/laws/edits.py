@@ -34,14 +34,19 @@ def _is_clamp(left: np.ndarray, found: np.ndarray) -> bool:
     )
 
 
-def _change(left: Leaf, found: Leaf) -> float | None:
-    old, new = common(left, found)
+def change_of(old: np.ndarray, new: np.ndarray, rounding: np.ndarray | float) -> float | None:
+    """Return None if no element changed by more than `rounding`, and 0 for a clamp."""
     difference = np.abs(new - old)
     # An element near zero is rounded as the numbers that it was computed from are.
     floor = _ROUNDINGS * spacing(np.abs(old).max(initial=0), "float32")
-    if not np.any(difference > spacing(old, left.dtype, found.dtype) + floor):
+    if not np.any(difference > rounding + floor):
         return None
-    return None if _is_clamp(old, new) and new.any() else norm(difference) / (norm(old) or norm(new))
+    return 0.0 if _is_clamp(old, new) and new.any() else norm(difference) / (norm(old) or norm(new))
+
+
+def _change(left: Leaf, found: Leaf) -> float | None:
+    old, new = common(left, found)
+    return change_of(old, new, spacing(old, left.dtype, found.dtype)) or None
 
 
 def _may_be_undone(process: ProcessStep, left: Leaf, updated: Leaf | None) -> bool:

@@ -9,6 +9,7 @@ from easy_debug.schema.roles import Role
 
 class ChangedOutsideStep(LawRule):
     code = "changed-outside-step"
+    beside_verify = True
     roles = frozenset({Role.PARAM})
     cause = Cause.WEIGHTS
     lacks = "no update and the step after it were both recorded"

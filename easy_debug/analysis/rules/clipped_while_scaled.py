@@ -16,6 +16,7 @@ _SAME = 5e-3
 
 class ClippedWhileScaled(LedgerRule):
     code = "clipped-while-scaled"
+    beside_verify = True
     summary = "Gradients were clipped before the loss scale came off, and so to a tiny size."
     gives = "a finding; a suspicion after one step, or if the threshold is no number that a person would type"
     causes = "scaler.unscale_(optimizer) is not called before the clipping."

@@ -44,6 +44,7 @@ def _loss(last: _State, update: Leaf, state: _State) -> StateLost | None:
 
 class OptimizerStateLost(LawRule):
     code = "optimizer-state-lost"
+    beside_verify = True
     roles = frozenset({Role.GRAD, Role.OPTIMIZER_STATE})
     cause = Cause.OPTIMIZER
     role_of_gradients = Role.OPTIMIZER_STATE

@@ -10,6 +10,7 @@ from easy_debug.schema.roles import Role
 
 class TrainedInEvalMode(LawRule):
     code = "trained-in-eval-mode"
+    beside_verify = True
     roles = frozenset({Role.OUTPUT})
     cause = Cause.MODULE
     noun = "module"

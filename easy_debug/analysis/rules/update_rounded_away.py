@@ -12,6 +12,7 @@ _LEAST_SHARE = 0.7
 
 class UpdateRoundedAway(AuditRule):
     code = "update-rounded-away"
+    beside_verify = True
     settles_after = SETTLED_AFTER
     roles = frozenset({Role.GRAD})
     summary = "The weights' dtype swallows much of what the optimizer adds to them."
