@@ -24,7 +24,8 @@ NAMES = """
     torch._C:_get_deterministic_algorithms torch._C:_functions.MseLossBackward0._raw_saved_target
     torch.optim.optimizer:_global_optimizer_pre_hooks torch.optim.optimizer:_global_optimizer_post_hooks
     torch.nn.modules.dropout:_DropoutNd torch.nn.modules.batchnorm:_NormBase
-    os:environ._data threading:_register_atexit pickle:_Unpickler
+    torch.utils.checkpoint:_checkpoint_without_reentrant_generator torch.nn:Module._compiled_call_impl
+    torch.nn.modules.conv:_ConvNd os:environ._data threading:_register_atexit pickle:_Unpickler
 """
 
 

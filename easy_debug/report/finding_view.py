@@ -13,7 +13,17 @@ from easy_debug.analysis.findings.evidence import Allowed
 from easy_debug.analysis.findings.finding import Finding
 from easy_debug.analysis.findings.position import Tier
 from easy_debug.base.selection import name_ranks
-from easy_debug.report.wording import budgets, collectives, differences, dispatch, nonfinite, ranks, runs, training  # noqa: F401
+from easy_debug.report.wording import (  # noqa: F401
+    budgets,
+    collectives,
+    differences,
+    dispatch,
+    nonfinite,
+    ranks,
+    replay,
+    runs,
+    training,
+)
 
 _JSON_FIELDS = (
     "code",

@@ -15,7 +15,7 @@ from easy_debug.report.finding_view import FindingView
 from easy_debug.report.wording import budgets, training
 
 _COLOURS = {Verdict.IDENTICAL: "32", Verdict.CLOSE: "32", Verdict.DIFFERENT: "31", Verdict.INCONCLUSIVE: "33"}
-_SHOWN_WARNINGS, _SHOWN_SUSPICIONS, _SHOWN_CODES = 5, 3, 7
+_SHOWN_WARNINGS, _SHOWN_SUSPICIONS, _SHOWN_CODES, _SHOWN_FAULTS = 5, 3, 7, 3
 _LONGEST_LINE, _LONGEST_REASON = 440, 80
 Findings = Sequence[FindingView]
 
@@ -36,11 +36,14 @@ def suspicions(outcome: Outcome) -> list[FindingView]:
 def summary(outcome: Outcome, findings: Findings) -> str:
     """Return what follows the verdict."""
     if findings:
-        return findings[0].headline
+        others = len(_by_line(findings)) - 1 if outcome.lists_each_fault else 0
+        return findings[0].headline + (f", and {count(others, 'other fault')}" if others else "")
     if outcome.verdict is Verdict.INCONCLUSIVE:
         return outcome.unjudged[0] if outcome.unjudged else "nothing was compared"
     if outcome.suspicions:
         return f"{_why_it_passes(outcome)}, but {count(len(outcome.suspicions), 'suspicion')}"
+    if outcome.shared_nonfinite is None and outcome.skipped:
+        return f"{_why_it_passes(outcome)}, but {count(outcome.skipped, 'place')} skipped"
     if outcome.shared_nonfinite is None:
         return _why_it_passes(outcome)
     place, step, is_nan = outcome.shared_nonfinite
@@ -129,12 +132,36 @@ def _first_finding(outcome: Outcome, findings: Findings, detailed: bool) -> Iter
     if not detailed and (law := _law_broken_by(first, findings[1:])):
         yield from (f"{law.headline}   [{law.code}]", *law.lines(detailed))
     context = [] if first.last_equal is None else [f"last equal at step {first.last_equal}"]
-    if later := outcome.total_findings - 1 - sum(finding.never_agreed for finding in findings[1:]):
+    later = outcome.total_findings - 1 - sum(finding.never_agreed for finding in findings[1:])
+    if later and not outcome.lists_each_fault:
         context.append(count(later, "later difference") + ("" if detailed else " (--detailed lists them)"))
     yield from filter(None, ("; ".join(context), first.rerecording))
 
 
+def _by_line(findings: Findings) -> list[list[FindingView]]:
+    """One line of a model's code may be at fault in every layer. Those findings share an entry."""
+    by_line: dict[object, list[FindingView]] = {}
+    for finding in findings:
+        layer = re.sub(r"\d+", "", finding.name)
+        by_line.setdefault((finding.code, finding.phase, finding.source, layer), []).append(finding)
+    return list(by_line.values())
+
+
+def _each_fault(findings: Findings) -> Iterator[str]:
+    by_line = _by_line(findings)
+    for number, (first, *others) in enumerate(by_line[:_SHOWN_FAULTS]):
+        yield from ("", f"  {first.headline}") if number else ("",)
+        lines = list(_finding_lines(first, detailed=False))
+        lines += [f"the same line is at fault in {some([other.name for other in others])}"] if others else []
+        yield from (f"    {line}" if number else f"  {line}" for line in lines)
+    if rest := [finding.place for alike in by_line[_SHOWN_FAULTS:] for finding in alike]:
+        yield from ("", f"  {count(len(rest), 'more fault')} (--detailed lists them): {some(rest)}")
+
+
 def _all_findings(outcome: Outcome, findings: Findings, detailed: bool) -> Iterator[str]:
+    if outcome.lists_each_fault and not detailed:
+        yield from _each_fault(findings)
+        return
     yield ""
     yield from (f"  {line}" for line in _first_finding(outcome, findings, detailed))
     for finding in findings[1:] if detailed else ():
@@ -173,7 +200,7 @@ def _body(outcome: Outcome, findings: Findings, detailed: bool) -> Iterator[str]
     if findings:
         yield from _all_findings(outcome, findings, detailed)
     elif outcome.inexact:
-        yield from ("", f"  no longer identical from {outcome.inexact}")
+        yield from () if outcome.lists_each_fault else ("", f"  no longer identical from {outcome.inexact}")
         if detailed and outcome.nearest_to_limit:
             place, step, error, allowed = outcome.nearest_to_limit
             when = "" if step is None else f" at step {step}"

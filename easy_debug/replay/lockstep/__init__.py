@@ -1,0 +1,1 @@
+"""One pass of the reference, judged and overwritten at every module."""
