@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from easy_debug.easy_dump import easy_dump, get_run_id, reset_run_id, set_run_id
 
 if TYPE_CHECKING:
-    from easy_debug.api import check, compare_ranks, compare_runs
+    from easy_debug.api import check, compare_ranks, compare_runs, verify
     from easy_debug.base.errors import EasyDebugError
     from easy_debug.capture.probes.collectives import watch_collectives
     from easy_debug.capture.probes.watch import watch, watch_ops
@@ -42,6 +42,7 @@ _HOMES = {
     "set_step": "ranks.job",
     "set_trace": "interactive.debugger",
     "validate_correctness": "interactive.validate",
+    "verify": "api",
     "watch": "capture.probes.watch",
     "watch_collectives": "capture.probes.collectives",
     "watch_ops": "capture.probes.watch",
@@ -69,6 +70,7 @@ __all__ = [
     "set_step",
     "set_trace",
     "validate_correctness",
+    "verify",
     "watch",
     "watch_collectives",
     "watch_ops",

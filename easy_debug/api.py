@@ -53,6 +53,25 @@ def compare_runs(
     return _finished(Report(runs.compare_runs(a, b, third, options), detailed), html)
 
 
+def verify(
+    run: RunLike, model: Any, optimizer: Any = None, *, detailed: bool = False, html: Any = None, **flags: Any
+) -> Report:
+    """Replay a run on a model, and judge each module by itself. The keywords are the flags of `easy-debug verify`.
+
+    `model` and `optimizer` may be lists, and `model` a dict. They are left as they were.
+    """
+    from easy_debug.replay import verification
+    from easy_debug.replay.request import Request
+
+    models = model if isinstance(model, dict) else {str(at): each for at, each in enumerate(_listed(model))}
+    outcome = verification.verify(Request(run, **flags), models, _listed(optimizer))
+    return _finished(Report(outcome, detailed), html)
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]
+
+
 def _examine(run: RunLike, everything: bool, detailed: bool, html: Any, flags: dict[str, Any]) -> Report:
     options = Options.of(**flags)
     outcome = check_run(open_run(run, allow_pickle=options.allow_pickle), options, everything)

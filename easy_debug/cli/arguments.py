@@ -12,6 +12,7 @@ from easy_debug.base.text import suggestion
 from easy_debug.schema.levels import LEVEL_NAMES
 
 _STATUS = "exit status: 0 identical or close, 1 different, 2 inconclusive"
+_ATTEMPT = "of a restarted job, from 0; by default the newest"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,9 +35,10 @@ def _command(
     )
 
 
-def _filters(parser: argparse.ArgumentParser, names: bool = True) -> None:
+def _filters(parser: argparse.ArgumentParser, names: bool = True, ranks: bool = True) -> None:
     parser.add_argument("--steps", metavar="S", help="only these steps, such as 0,4-7 or 100- or */50")
-    parser.add_argument("--ranks", metavar="R", help="only these ranks")
+    if ranks:
+        parser.add_argument("--ranks", metavar="R", help="only these ranks")
     if names:
         parser.add_argument("--include", metavar="PATTERN", action="append", help="only names that match")
         parser.add_argument("--exclude", metavar="PATTERN", action="append", help="no names that match")
@@ -44,16 +46,13 @@ def _filters(parser: argparse.ArgumentParser, names: bool = True) -> None:
 
 def _reading(parser: argparse.ArgumentParser) -> None:
     _filters(parser)
-    parser.add_argument(
-        "--attempt", type=int, metavar="N", help="of a restarted job, from 0; by default the newest"
-    )
+    parser.add_argument("--attempt", type=int, metavar="N", help=_ATTEMPT)
     parser.add_argument(
         "--allow-pickle", action="store_true", help="import the classes in a pickle, which runs its code"
     )
 
 
-def _judging(parser: argparse.ArgumentParser) -> None:
-    _reading(parser)
+def _reporting(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--layout",
         metavar="PATTERN=LAYOUT",
@@ -67,11 +66,61 @@ def _judging(parser: argparse.ArgumentParser) -> None:
         help="silence a rule, or only for names that match; see explain",
     )
     parser.add_argument("--strict", action="store_true", help="count suspicions as findings")
-    parser.add_argument("--workers", type=int, metavar="N", help="use N of this machine's cores")
-    parser.add_argument("--dask", metavar="ADDRESS", help="use the Dask cluster with this scheduler")
     parser.add_argument("--detailed", action="store_true", help="list every difference and warning")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--html", metavar="FILE", help="also write the report as a page")
+
+
+def _judging(parser: argparse.ArgumentParser) -> None:
+    _reading(parser)
+    parser.add_argument("--workers", type=int, metavar="N", help="use N of this machine's cores")
+    parser.add_argument("--dask", metavar="ADDRESS", help="use the Dask cluster with this scheduler")
+    _reporting(parser)
+
+
+def _against_baseline(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tolerance", metavar="PATTERN=ERROR", action="append", help="the relative error allowed for these names"
+    )
+    parser.add_argument(
+        "--rename", metavar="PATTERN=NAME", action="append", help="replace this in the source's names"
+    )
+
+
+def _add_verify(commands: Any) -> None:
+    parser = _command(
+        commands,
+        "verify",
+        "replay a run on the model that a script builds in one process, and judge each module by itself",
+        "easy-debug verify logs/default train.py --devices 1",
+        "torchrun --nproc-per-node 1 -m easy_debug verify --save faults logs/default train.py",
+        status=True,
+    )
+    parser.usage = "%(prog)s [FLAG...] RUN [-m] SCRIPT [ARG...]"
+    _filters(parser, ranks=False)
+    parser.add_argument("--attempt", type=int, metavar="N", help=_ATTEMPT)
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "float64", "same"),
+        help="of the reference; by default float32, and float64 for a float32 job",
+    )
+    parser.add_argument(
+        "--save", metavar="FOLDER", help="leave each faulty module's weights, inputs and outputs here"
+    )
+    _against_baseline(parser)
+    _reporting(parser)
+    parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module, as with python -m")
+    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="RUN SCRIPT [ARG...]")
+
+
+def _after_run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
+    """Our flags may stand on both sides of the run, up to the script. Return those that are unknown."""
+    arguments.run, rest = next(iter(arguments.script), None), arguments.script[1:]
+    unknown = parser.parse_known_args(rest, arguments)[1]
+    arguments.script = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
+    if not arguments.script:
+        parser.error("verify needs a run, and then the script that builds its model")
+    return unknown
 
 
 def _add_compare(commands: Any) -> None:
@@ -93,14 +142,9 @@ def _add_compare(commands: Any) -> None:
     parser.add_argument("--exact", action="store_true", help="allow no rounding")
     parser.add_argument("--rtol", type=float, help="judge each element by atol + rtol * |baseline|")
     parser.add_argument("--atol", type=float)
-    parser.add_argument(
-        "--tolerance", metavar="PATTERN=ERROR", action="append", help="the relative error allowed for these names"
-    )
+    _against_baseline(parser)
     parser.add_argument(
         "--noise", metavar="RUN", help="a third, correct run or file, which measures the rounding noise"
-    )
-    parser.add_argument(
-        "--rename", metavar="PATTERN=NAME", action="append", help="replace this in the source's names"
     )
     parser.add_argument(
         "--step-offset",
@@ -156,6 +200,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "--follow", action="store_true", help="judge a live job's steps as they arrive, up to the first finding"
     )
     _judging(check)
+    _add_verify(commands)
     _add_compare(commands)
 
     explain = _command(
@@ -204,6 +249,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     arguments, unknown = parser.parse_known_args(argv[len(from_launcher) :])
     arguments.from_launcher = from_launcher
     chosen = commands.choices[arguments.command]
+    if arguments.command == "verify" and not unknown:
+        unknown = _after_run(chosen, arguments)
     flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
     if flags or (unknown and not hasattr(arguments, "paths")):
         hint = suggestion(flags[0], chosen._option_string_actions) if flags else ""

@@ -6,7 +6,7 @@ import argparse
 
 from easy_debug.base.selection import Selection
 from easy_debug.base.text import byte_size, count, escape
-from easy_debug.cli.main import INCONCLUSIVE, complain
+from easy_debug.cli.failures import INCONCLUSIVE, complain
 from easy_debug.config import parse_run_id
 from easy_debug.store.runs.listing import describe_ranks
 from easy_debug.store.runs.run import open_run

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from easy_debug.analysis.options import Options
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.text import byte_size, escape
-from easy_debug.cli.main import INCONCLUSIVE, complain
+from easy_debug.cli.failures import INCONCLUSIVE, complain
 from easy_debug.cli.output import flags
 from easy_debug.report.view_file import view_tree, warnings
 from easy_debug.report.view_run import view_run
