@@ -32,6 +32,27 @@ import easy_debug as ed
 PRECISIONS, OPTIMIZERS = ("float32", "bfloat16", "autocast"), ("SGD", "AdamW")
 FAULTS, CORRECT = faults.FAULTS | BROKEN_LAWS, jobs.CORRECT | UNUSUAL
 
+# The faults that lie in the data, its generators, the loss, a metric or the schedule, which `verify` takes from the job.
+OUTSIDE_VERIFY = {
+    *(
+        "same-data",
+        "no-set-epoch",
+        "epoch-reset",
+        "epoch-skipped",
+        "repeated-batch",
+        "same-dropout",
+        "one-generator",
+    ),
+    *("mean-of-means", "mixed-metrics", "spike"),
+}
+# Where `verify` finds the cause of what a law sees later or elsewhere.
+CAUSES = {
+    "no-gradient": ("grad", "blocks.0.inner.norm1.weight", 0),
+    "not-optimized": ("update", "embed.weight", 0),
+    "stale-master": ("update", "embed.weight", 0),
+    "dead-layer": ("update", "blocks.1.mlp.up.bias", 1),
+}
+
 
 class Case(NamedTuple):
     """`role` is "correct", "faulty", or "baseline" for the job that the named one must equal."""
@@ -102,6 +123,11 @@ def reports(root: str, case: Case) -> list[Any]:
     return [ed.check(run), *(ed.compare_runs(run, f"{root}/{baseline.folder}") for baseline in case.baselines)]
 
 
+def verified(root: str, case: Case) -> Any:
+    """Return the report of `verify`, against the job without its fault, in one process and from another seed."""
+    return ed.verify(f"{root}/{case.folder}", *case.job("float32", case.optimizer).reference())
+
+
 def diagnosis(root: str, case: Case) -> Any:
     run = f"{root}/{case.folder}"
     return ed.check(run) if FAULTS[case.name].alone else ed.compare_runs(run, f"{root}/{case.baselines[0].folder}")
@@ -116,6 +142,13 @@ def is_located(name: str, report: Any) -> bool:
     if first is not None and name in BROKEN_LAWS and first.code != name:
         return False
     return first is not None and (first.phase, first.name, first.step) == (fault.phase, fault.name, fault.step)
+
+
+def is_located_by_verify(name: str, report: Any) -> bool:
+    fault = FAULTS[name]
+    first = report.first or next(iter(report.suspicions if fault.is_suspicion else ()), None)
+    place = CAUSES.get(name, (fault.phase, fault.name, fault.step))
+    return first is not None and (first.phase, first.name, first.step) == place
 
 
 def is_quiet(case: Case, report: Any) -> bool:
@@ -166,7 +199,22 @@ def score(root: str, level: str) -> int:
         f"with no baseline, check finds {len(faulty) - alone['']} of the {len(faulty)}: "
         + ", ".join(f"{alone[kind]} as a {kind}" for kind in ("finding", "suspicion", "warning"))
     )
-    return int(located < len(faulty) or bool(alarms))
+    has_verify_failed = level == "tensor" and score_verify(root, faulty, correct)
+    return int(located < len(faulty) or bool(alarms) or has_verify_failed)
+
+
+def score_verify(root: str, faulty: list[Case], correct: list[Case]) -> bool:
+    """Return whether it missed a fault or raised a false alarm."""
+    inside = [case for case in faulty if case.name not in OUTSIDE_VERIFY]
+    missed = [case for case in inside if not is_located_by_verify(case.name, verified(root, case))]
+    alarms = [case for case in correct if not is_quiet(case, verified(root, case))]
+    for case in missed + alarms:
+        print(f"\nverify is wrong on {case.folder}:\n{verified(root, case)}")
+    print(
+        f"verify locates {len(inside) - len(missed)} of the {len(inside)} faults in modules, state, reductions and updates; "
+        f"{len(alarms)} false alarms on {len(correct)} correct runs"
+    )
+    return bool(missed or alarms)
 
 
 def show(root: str, arguments: argparse.Namespace) -> int:
@@ -186,6 +234,8 @@ def show(root: str, arguments: argparse.Namespace) -> int:
     ]
     for command, report in zip(commands, reports(root, case)):
         print(f"\n$ easy-debug {command}\n{report}")
+    if arguments.level == "tensor":
+        print(f"\n>>> ed.verify({f'{root}/{case.folder}'!r}, model, optimizer)\n{verified(root, case)}")
     return 0
 
 

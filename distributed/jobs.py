@@ -33,7 +33,7 @@ class Job:
 
     def __init__(self, precision: str = "float32", optimizer: str = "AdamW", faulty: bool = False):
         self.precision, self.optimizer_name, self.faulty = precision, optimizer, faulty
-        self.rank = dist.get_rank() if self.world > 1 else 0
+        self.rank = dist.get_rank() if self.world > 1 and dist.is_initialized() else 0
         # Which share of the batch is this rank's, and of how many.
         self.share, self.shares = 0, 1
 
@@ -76,6 +76,12 @@ class Job:
     def optimizers(self) -> list[Any]:
         rate = self.rate if self.optimizer_name == "AdamW" else 0.1
         return [getattr(torch.optim, self.optimizer_name)(self.model.parameters(), lr=rate)]
+
+    def reference(self) -> tuple[Any, list[Any]]:
+        """Return the models and optimizers of one process, with other weights than the job drew."""
+        torch.manual_seed(1)
+        self.model = self.build() if self.world > 1 else self.spread(self.build())
+        return self.models(), self.optimizers()
 
     def run(self) -> None:
         torch.manual_seed(0)

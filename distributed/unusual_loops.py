@@ -234,9 +234,13 @@ class Experts(nn.Module):
 class IdleExperts(Ddp):
     single = None
 
+    def build(self) -> Any:
+        model = super().build()
+        model.blocks["1"].mlp = Experts()
+        return model
+
     def spread(self, model: Any) -> Any:
         self.share, self.shares = self.rank, self.world
-        model.blocks["1"].mlp = Experts()
         return DistributedDataParallel(model, find_unused_parameters=True)
 
 

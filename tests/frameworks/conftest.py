@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 from pathlib import Path
@@ -12,7 +13,7 @@ JOBS = Path(__file__).parent / "jobs"
 class Jobs:
     """Starts a job under a launcher, with or without us."""
 
-    def _run(self, *words):
+    def _run(self, *words, check=True):
         settings = {
             "ENABLE_EASY_DUMP": 0,
             "DS_ACCELERATOR": "cpu",
@@ -20,7 +21,7 @@ class Jobs:
             "HF_HUB_OFFLINE": 1,
         }
         with started(*words, executable=PYTHON, **settings) as process:
-            return finished(process)
+            return finished(process, check)
 
     def _results(self, ran: subprocess.CompletedProcess):
         assert "easy_debug:" not in ran.stderr, ran.stderr[-3000:]
@@ -37,6 +38,21 @@ class Jobs:
         return self._results(
             self._run(*launcher, module_flag, "easy_debug", "run", "--path", name, JOBS / job, *arguments)
         )
+
+    def verified(self, name, launcher, job, *arguments, module_flag="-m"):
+        """Return the report of `verify` as JSON, with the job as the reference."""
+        ran = self._run(
+            *launcher,
+            module_flag,
+            "easy_debug",
+            "verify",
+            "--json",
+            f"logs/{name}",
+            JOBS / job,
+            *arguments,
+            check=False,
+        )
+        return json.loads(next(line for line in ran.stdout.splitlines() if line.startswith("{")))
 
 
 @pytest.fixture

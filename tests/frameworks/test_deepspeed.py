@@ -32,6 +32,8 @@ def test_each_stage_trains_the_same_when_recorded_and_compares_with_plain_torch(
         assert stage != "3" or torch.allclose(joined("result", 2), final.flatten(), atol=1e-4)
         assert len(run.records("optimizer", phase="optimizer", rank=0)) == 3
     assert told == jobs.plain(launcher(), JOB, 1, 2, 3)
+    report = jobs.verified("2", launcher(1), JOB, 3, module_flag="--module")
+    assert report["verdict"] == "close" and report["compared"] > 150 and report["warnings"] == [], report
 
 
 def test_float16_with_offloading_compares_across_stages_though_a_step_overflows(jobs):

@@ -19,6 +19,10 @@ def test_its_launcher_trains_the_same_when_recorded_and_compares_with_one_device
     report = ed.compare_runs("logs/two", "logs/one")
     assert report.verdict == "close" and report.compared > 100, report
 
+    report = jobs.verified("two", [], JOB, 1)
+    assert report["verdict"] == "close" and report["compared"] > 100, report
+    assert report["warnings"] == ["skipped the model: its own code in an evaluation, which may log or save"]
+
 
 def test_devices_that_read_the_same_data_are_named(jobs):
     jobs.recorded("run", [], JOB, 2, "same-data")

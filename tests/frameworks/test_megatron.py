@@ -20,6 +20,9 @@ def test_a_pipeline_trains_the_same_when_recorded_and_each_layout_compares_with_
         report = ed.compare_runs(f"logs/{name}", "logs/one")
         assert report.ok and report.compared > 200, report
 
+    report = jobs.verified("sharded", torchrun(1), JOB, 1, 1, "distributed-optimizer")
+    assert report["verdict"] == "close" and report["compared"] > 500 and report["warnings"] == [], report
+
     jobs.recorded("unsummed", torchrun(2), JOB, 2, 1, "no-input-sum")
     first = ed.compare_runs("logs/unsummed", "logs/one").first
     assert (first.phase, first.name, first.step) == ("grad_output", "decoder.layers.1.input_layernorm", 0)

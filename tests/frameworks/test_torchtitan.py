@@ -18,6 +18,8 @@ def test_a_pipeline_of_parts_trains_the_same_when_recorded_and_compares_with_one
     jobs.recorded("one", torchrun(1), JOB, "dense", "--training.local_batch_size", 4)
     report = ed.compare_runs(run, "logs/one")
     assert report.ok and report.compared > 300, report
+    report = jobs.verified("parts", torchrun(1), JOB, "dense", "--training.local_batch_size", 4)
+    assert report["verdict"] == "close" and report["compared"] > 500 and report["warnings"] == [], report
     # The rate is the one that the schedule has set, and not the container's.
     first, second = (found.load()["0.lr"] for found in ed.open_run("logs/one").records(phase="optimizer"))
     assert second == 2 * first

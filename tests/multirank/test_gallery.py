@@ -86,3 +86,17 @@ def test_recording_changed_no_bit(roots, level, case):
             Path(roots[its], f"{case.folder}.rank{rank}.weights").read_text() for its in (level, None)
         )
         assert watched == plain
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in FAULTY if case.name not in gallery.OUTSIDE_VERIFY], ids=lambda case: case.name
+)
+def test_verify_finds_the_planted_fault_and_no_other(roots, case):
+    report = gallery.verified(roots["tensor"], case)
+    assert gallery.is_located_by_verify(case.name, report) and len(report.findings) == 1, report
+
+
+@pytest.mark.parametrize("case", PLAIN, ids=lambda case: case.folder)
+def test_verify_is_quiet_on_a_correct_run_from_another_seed_and_skips_nothing(roots, case):
+    report = gallery.verified(roots["tensor"], case)
+    assert gallery.is_quiet(case, report) and report.compared > 300 and report.warnings == [], report
