@@ -48,6 +48,12 @@ class Place(NamedTuple):
     name: str
     step: int
 
+    def in_replay(self) -> Place:
+        """`verify` names the update itself, where `compare` sees the weight that it left."""
+        if self.phase in ("param", "result"):
+            return Place("update", self.name, self.step - (self.phase == "param"))
+        return self
+
 
 def _swapped_rows(module: Any, x: Tensor, out: Tensor) -> Tensor:
     rows = out.reshape(-1, out.shape[-1]) if out.dim() < 4 else out.reshape(len(out), -1)
@@ -72,6 +78,12 @@ OUTPUT_FAULTS: dict[str, Callable[[Any, Tensor, Tensor], Tensor]] = {
 # A scale in backward is there before anything is recorded, as a wrong kernel's is.
 # The size of a skipped update is the share of it that is lost.
 PARAMETER_FAULTS = ("scale in backward", "scaled gradient", "scaled weight", "skipped update")
+
+
+def reference(job: Job) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """Return the job's model in float32 with other weights, and its optimizer."""
+    trainer = Trainer(job.baseline("float32")._replace(seed=job.seed + 300))
+    return trainer.model, trainer.optimizer()
 
 
 class Trainer:
@@ -172,12 +184,14 @@ class Trainer:
             return fully_shard(self.model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
         return self.model
 
+    def optimizer(self) -> torch.optim.Optimizer:
+        if self.job.seed % 3 == 2:
+            return torch.optim.SGD(self.model.parameters(), 0.02, momentum=0.9)
+        return torch.optim.AdamW(self.model.parameters(), 3e-4)
+
     def train(self, level: str) -> None:
         job, model = self.job, self._spread()
-        if job.seed % 3 == 2:
-            optimizer: torch.optim.Optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9)
-        else:
-            optimizer = torch.optim.AdamW(model.parameters(), 3e-4)
+        optimizer = self.optimizer()
         parts = [(0, 2), (1, 2)] if job.layout == "micro-batches" else [(0, 1)]
         if job.layout in LAYOUTS[2:]:
             parts = [(dist.get_rank(), dist.get_world_size())]

@@ -1,6 +1,7 @@
-"""Plants faults by program in five architectures, beside correct runs, and counts what `compare` says of each.
+"""Plants faults by program in five architectures, beside correct runs, and counts what is said of each.
 
-python benchmarks/mutation.py                        all, at level tensor
+python benchmarks/mutation.py                        all, with compare, at level tensor
+python benchmarks/mutation.py --verify               with verify, against a model from another seed
 python benchmarks/mutation.py gpt --keep FOLDER      record once, and judge again after each change to the judge
 """
 
@@ -11,6 +12,7 @@ import itertools
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -24,11 +26,11 @@ import torch
 import torch.distributed as dist
 import transformers
 from architectures import ARCHITECTURES
-from mutants import LAYOUTS, OUTPUT_FAULTS, PARAMETER_FAULTS, Job, Place, Trainer
+from mutants import LAYOUTS, OUTPUT_FAULTS, PARAMETER_FAULTS, Job, Place, Trainer, reference
 
 import easy_debug as ed
 
-SIZES = {"float32": (1e-4, 1e-3, 1e-2), "bfloat16": (1e-2, 2e-2, 5e-2, 0.2)}
+SIZES = {"float32": (1e-4, 1e-3, 1e-2), "bfloat16": (5e-3, 1e-2, 2e-2, 5e-2, 0.2)}
 SHARES_OF_UPDATE = (0.5, 1.0)
 # bfloat16 is pure or under autocast, and is held against its own precision or float32.
 PRECISIONS = {
@@ -85,20 +87,24 @@ def record_on_two_ranks(root: Path, jobs: set[Job], level: str) -> None:
         subprocess.run([*launcher, *flags], check=True, timeout=1500, env=os.environ | {"OMP_NUM_THREADS": "1"})
 
 
-def judge(root: Path, trial: Trial, level: str, keep: bool) -> str | None:
+def judge(root: Path, trial: Trial, arguments: argparse.Namespace) -> str | None:
     """Return the outcome. A correct run's is its exit status in words."""
-    place = record(root, trial.job, level)
-    record(root, trial.baseline, level)
+    place = record(root, trial.job, arguments.level)
     source, baseline = (root / job.folder.replace(" ", "_") for job in (trial.job, trial.baseline))
-    report = ed.compare_runs(source, baseline)
-    if trial.job.fault and not keep:
+    if arguments.verify:
+        report, place = ed.verify(source, *reference(trial.job)), place and place.in_replay()
+    else:
+        record(root, trial.baseline, arguments.level)
+        report = ed.compare_runs(source, baseline)
+    if trial.job.fault and not arguments.keep:
         shutil.rmtree(source)
     if trial.job.fault and place is None:
         return None
     first = report.first
     outcome = "passed" if report.ok else "inconclusive" if first is None else "misplaced"
     if first is not None and (first.phase, first.name, first.step) == place:
-        outcome = "located"
+        # With verify, any other finding is a false alarm.
+        outcome = "misplaced" if arguments.verify and len(report.findings) > 1 else "located"
     if outcome != ("located" if place else "passed"):
         said = str(report).splitlines()[0][:150]
         print(f"{outcome}: {source.name} against {trial.baseline.precision}, {place}: {said}", file=sys.stderr)
@@ -120,9 +126,12 @@ def score(root: Path, arguments: argparse.Namespace) -> None:
     seeds, counts = range(arguments.first_seed, arguments.first_seed + arguments.seeds), Counter()
     for name in arguments.names or ARCHITECTURES:
         trials = [*correct_trials(name, seeds), *faulty_trials(name, seeds, arguments.draws)]
+        if arguments.verify:  # It has no baseline whose precision could vary.
+            trials = list({trial.job: trial for trial in trials}.values())
+        trials = [trial for trial in trials if re.search(arguments.only, f"{trial.dtype} {trial.job.folder}")]
         record_on_two_ranks(root, {job for _, job, _ in trials if job.layout in LAYOUTS[2:]}, arguments.level)
         for trial in trials:
-            if outcome := judge(root, trial, arguments.level, bool(arguments.keep)):
+            if outcome := judge(root, trial, arguments):
                 job = trial.job
                 counts[ARCHITECTURES[name].is_held_out, trial.dtype, job.fault, job.size, outcome] += 1
     show(counts)
@@ -135,6 +144,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="of weights and data; each third trains with SGD")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--draws", type=int, default=3, help="places for each architecture, fault and size")
+    parser.add_argument("--verify", action="store_true")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="such as 'bfloat16.*scale.*0.005'")
     parser.add_argument("--keep", type=Path, metavar="FOLDER")
     parser.add_argument("--plan", help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -12,6 +12,7 @@ import capturing
 import detection
 import laws
 import reading
+import verifying
 
 ALL = {
     benchmark.__name__: benchmark
@@ -33,6 +34,7 @@ ALL = {
             reading.scale,
             reading.sharded_modules,
             laws.laws,
+            verifying.verifying,
             detection.smallest_fault,
         ),
     )
