@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from launching import PROJECT, TIME_OUT, python
+from launching import PROJECT, TIME_OUT, common_environment, python
 
 import easy_debug as ed
 from easy_debug import config
@@ -31,10 +31,7 @@ def blocks(page, *languages):
 def test_the_commands_and_code_of_a_page_run(page):
     for folder in ("distributed", "examples"):
         Path(folder).symlink_to(PROJECT / folder)
-    environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "OMP_NUM_THREADS": "1",
-    }
+    environment = common_environment() | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for language, text in blocks(page, "bash", "python"):
         command = ["bash", "-c", PRELUDE + text] if language == "bash" else [sys.executable, "-c", text]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIME_OUT)
