@@ -20,7 +20,6 @@ from easy_debug.store.runs.stored_record import StoredRecord
 from easy_debug.tensors import samples
 from easy_debug.tensors.fingerprint import as_array
 
-Shape = tuple[int, ...]
 # Positions in a flattened tensor, and its values there.
 Samples = tuple[np.ndarray, np.ndarray]
 

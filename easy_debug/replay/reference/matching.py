@@ -9,11 +9,12 @@ from torch.nn import Module
 
 from easy_debug.adapters import registry
 from easy_debug.adapters.model import ModelTree
+from easy_debug.analysis.resharding.recipes import Shape
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.text import some
 from easy_debug.replay.recorded import joining
 from easy_debug.replay.recorded.model_step import ModelStep, RecordedModel
-from easy_debug.replay.reference.model import Shape, shapes_of
+from easy_debug.replay.reference.model import shapes_of
 from easy_debug.schema.roles import Role
 
 

@@ -14,9 +14,9 @@ from torch.nn.modules.conv import _ConvNd
 from easy_debug.adapters import registry
 from easy_debug.adapters.interface import Held
 from easy_debug.adapters.model import ModelTree, join
+from easy_debug.analysis.resharding.recipes import Shape
 from easy_debug.schema.layouts import FlatShard, MeshShard
 
-Shape = tuple[int, ...]
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
 
