@@ -318,11 +318,14 @@ class Forward:
                 settled[id(leaf.tensor)] = tensor
                 self._backward.watch(tensor, boundary, leaf.path, leaf.join, is_last)
         frame.note_dtypes(boundary)
-        paired = _paired(boundary, tensors)
-        for path in (each.path for each in boundary.record.leaves if is_last and each.path not in paired):
+        if is_last:
+            self._report_not_returned(boundary, _paired(boundary, tensors))
+        return replaced(output, settled)
+
+    def _report_not_returned(self, boundary: Boundary, paired: dict[str, Tensor]) -> None:
+        for path in (each.path for each in boundary.record.leaves if each.path not in paired):
             words = place(Role.OUTPUT, boundary.record.name, path)
             self._context.referee.leave_out(words, _NOT_RETURNED._replace(rules_out_pass=not paired))
-        return replaced(output, settled)
 
     def _report_misfit(self, leaf: _Leaf, boundary: Boundary) -> None:
         """No enclosing module is left to judge it."""
