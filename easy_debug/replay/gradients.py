@@ -6,7 +6,7 @@ import functools
 import math
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,8 +57,11 @@ class _Given:
     factor: float | None = None
 
 
-def _rms(tensor: torch.Tensor) -> float:
-    return float(tensor.norm()) / math.sqrt(tensor.numel() or 1)
+def _sizes_of_matrices(weights: Iterable[torch.Tensor]) -> list[float]:
+    """Return the root mean square of each matrix's gradient, if it has a dense one."""
+    gradients = (each.grad for each in weights if each.dim() > 1)
+    dense = (each for each in gradients if each is not None and not each.is_sparse)
+    return [float(each.norm()) / math.sqrt(each.numel() or 1) for each in dense]
 
 
 def _peak(whole: Assembly) -> float:
@@ -165,20 +168,12 @@ class Gradients:
     @functools.cached_property
     def _typical(self) -> float:
         """The root mean square of the median matrix among the gradients."""
-        matrices = [each.grad for each in self._reference.weights.values() if each.dim() > 1]
-        return statistics.median(
-            [_rms(each) for each in matrices if each is not None and not each.is_sparse] or [0.0]
-        )
+        return statistics.median(_sizes_of_matrices(self._reference.weights.values()) or [0.0])
 
     def _scale(self, name: str, factor: float) -> float:
         """The terms of a vector's gradient may cancel, as a key's bias's do. They are as large as its matrix's."""
         own, module = self._reference.weights[name], self._reference.modules.get(name.rpartition(".")[0])
-        siblings = (
-            (each.grad for each in module.parameters(recurse=False) if each.dim() > 1)
-            if module and own.dim() < 2
-            else ()
-        )
-        sizes = [_rms(each) for each in siblings if each is not None and not each.is_sparse]
+        sizes = _sizes_of_matrices(module.parameters(recurse=False)) if module and own.dim() < 2 else []
         return factor * max([*sizes, _TERMS_OF_VECTOR * self._typical * (own.dim() < 2)]) * math.sqrt(own.numel())
 
     def _weigh(self, given: _Given, own: torch.Tensor, factor: float, noise: float) -> Weighing:
@@ -192,9 +187,10 @@ class Gradients:
         for each in gradients:
             each.factor = _factor(each, bound)
         sound = [each for each in gradients if self._excuse(each.name, each.stored) is None]
-        averaged = 1 / (len(set(self._step.shares.values())) * (update.loss_scale if update else 1.0))
+        loss_scale = update.loss_scale if update else 1.0
+        averaged = 1 / (len(set(self._step.shares.values())) * loss_scale)
         factor = _common_factor(sound) or _common_factor(gradients) or averaged
-        self.factors.append(factor * (update.loss_scale if update else 1.0))
+        self.factors.append(factor * loss_scale)
         uncertainties = [each.uncertainty for each in update.balances] if update else []
         is_half = statistics.median(uncertainties or [0.0]) > _HALF_REDUCTION
         noise = max(self._noise, dtypes.noise("bfloat16")) if is_half else self._noise
