@@ -12,10 +12,11 @@ from easy_debug.analysis.findings.evidence import JobNumber, Measured, Scaled
 from easy_debug.analysis.findings.finding import Finding
 from easy_debug.analysis.measuring.difference_shape import Survey
 from easy_debug.analysis.measuring.measure_pair import Result
+from easy_debug.analysis.resharding import assembly
 from easy_debug.analysis.resharding.assembly import Assembly, Fit, Tile, Whole
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.schema.layouts import FlatShard, MeshShard
-from easy_debug.tensors.dense import Dense, blocks, norm
+from easy_debug.tensors.dense import blocks, norm
 from easy_debug.tensors.difference import Difference, Values
 from easy_debug.tensors.shards import shard_region
 
@@ -29,6 +30,8 @@ _HUGE = 1e30
 def _global_index(worst: tuple[int, ...], whole: Assembly) -> tuple[int, ...]:
     """Translate an index in a shard to the whole tensor, where the shard says where it lies."""
     layout = whole.leaf.layout
+    if worst and whole.tiles[0].pick:
+        return assembly.place_in_leaf(whole, worst)[1]
     if not worst or not whole.is_single:
         return worst
     if isinstance(layout, FlatShard) and whole.shape != layout.shape:
@@ -50,17 +53,17 @@ def scaled(factor: float, job_numbers: Mapping[int, JobNumber]) -> Scaled:
     return Scaled(factor)
 
 
-def _tile_error(dense: Dense, tile: Tile, baseline: Values) -> float:
+def _tile_error(source: Whole, tile: Tile, baseline: Values) -> float:
     """Return the root mean square of a tile's difference from its place in the baseline."""
-    distance = 0.0
-    for box in blocks(dense.shape):
+    distance, shape = 0.0, tuple(map(len, tile.region))
+    for box in blocks(shape):
         cuts = [along[cut] for along, cut in zip(tile.region, box)]
         there = baseline.read(tuple(slice(cut.start, cut.stop) if isinstance(cut, range) else cut for cut in cuts))
         with np.errstate(all="ignore"):
-            here = dense.read(box) * float(tile.weight)
+            here = source.read_tile(tile, box) * float(tile.weight)
             gap = np.where((here == there) | ((here != here) & (there != there)), 0, here - there)
         distance = math.hypot(distance, norm(np.nan_to_num(gap, nan=_HUGE, posinf=_HUGE, neginf=_HUGE).ravel()))
-    return distance / math.sqrt(dense.size or 1)
+    return distance / math.sqrt(math.prod(shape) or 1)
 
 
 def wrong_ranks(source: Assembly, baseline: Values, allowed: float) -> list[int]:
@@ -68,7 +71,7 @@ def wrong_ranks(source: Assembly, baseline: Values, allowed: float) -> list[int]
     if source.op:
         return source.ranks
     errors = [
-        (_tile_error(Whole(source, variant).dense(tile), tile, baseline), copy.ranks)
+        (_tile_error(Whole(source, variant), tile, baseline), copy.ranks)
         for tile in source.tiles
         for variant, copy in enumerate(tile.copies)
     ]

@@ -203,6 +203,8 @@ def _apply_tolerances(difference: Difference, bits_differ: bool, bounds: Bounds 
 
 def estimate(source: Assembly, baseline: Assembly, variants: tuple[int, int], bounds: Bounds | None) -> Difference:
     sides = list(zip((source, baseline), variants))
+    if any(side.tiles[0].pick and not _has_values(side, variant) for side, variant in sides):
+        raise NoValueError("its tokens cannot be lined up without its values; record it with --level tensor")
     leaves = [side.leaves(variant)[0].leaf for side, variant in sides]
     # Whether one leaf stands against one leaf.
     is_direct = all(side.is_single and leaf.shape == side.shape for (side, _), leaf in zip(sides, leaves))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from easy_debug.analysis.resharding.picks import Pick, open_grid, read_rows
 from easy_debug.base.errors import NoValueError
 from easy_debug.schema.layouts import FlatShard, MeshShard
 from easy_debug.schema.leaf import Leaf
@@ -17,6 +19,8 @@ from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.fingerprint import as_array
 from easy_debug.tensors.shards import Part, Positions, Region, placed_parts
 from easy_debug.tensors.trees import numbers_as_array
+
+_MANY_TILES = 8
 
 
 @dataclass(slots=True)
@@ -35,6 +39,8 @@ class Tile:
     weight: float = 1.0
     # Where the tile starts in a flat shard.
     offset: int | None = None
+    # The rows of the leaf that it consists of. Their positions rise.
+    pick: Pick | None = None
 
     def copy(self, variant: int) -> Copy:
         return self.copies[variant if variant < len(self.copies) else -1]
@@ -48,6 +54,8 @@ class Assembly:
     op: str | None = None
     # The dims along which tiles lie elsewhere than their fingerprints took them to.
     moved: frozenset[int] = frozenset()
+    # Whether its leaves have elements that are no part of it, and that their fingerprints cover all the same.
+    is_excerpt: bool = False
 
     @property
     def leaf(self) -> Leaf:
@@ -61,7 +69,7 @@ class Assembly:
     @property
     def is_single(self) -> bool:
         tile = self.tiles[0]
-        return len(self.tiles) == 1 and tile.weight == 1 and tile.offset is None
+        return len(self.tiles) == 1 and tile.weight == 1 and tile.offset is None and not self.is_excerpt
 
     @property
     def ranks(self) -> list[int]:
@@ -150,6 +158,58 @@ def side_by_side(parts: Sequence[Assembly], dim: int, places: Sequence[Positions
     return Assembly(tuple(shape), tiles, parts[0].op, parts[0].moved | {dim})
 
 
+def _as_range(positions: np.ndarray) -> Positions:
+    first, last = int(positions[0]), int(positions[-1])
+    return range(first, last + 1) if last - first + 1 == len(positions) else positions
+
+
+def _rows_in(tile: Tile, whole: Assembly, rows: np.ndarray, pick: Pick) -> Tile | None:
+    along, is_inside = list(pick.along), np.array(True)
+    for number, dim in enumerate(pick.dims):
+        if len(tile.region[dim]) < whole.shape[dim]:
+            local = np.full(whole.shape[dim], -1)
+            local[as_array(tile.region[dim])] = np.arange(len(tile.region[dim]))
+            along[number] = local[along[number]]
+            is_inside = is_inside & (along[number] >= 0)
+    if is_inside.ndim:
+        rows, along = rows[is_inside], [each[is_inside] for each in along]
+    rest = (positions for dim, positions in enumerate(tile.region) if dim not in pick.dims)
+    if not len(rows):
+        return None
+    return Tile(tile.copies, (_as_range(rows), *rest), tile.weight, tile.offset, Pick(pick.dims, tuple(along)))
+
+
+def of_rows(parts: Sequence[tuple[Assembly, np.ndarray, Pick]], count: int) -> Assembly:
+    """Take tensors, each with the rows that it gives the result, in rising order, and where it has them."""
+    tiles = (_rows_in(tile, whole, rows, pick) for whole, rows, pick in parts for tile in whole.tiles)
+    first, _, pick = parts[0]
+    shape = (count, *(size for dim, size in enumerate(first.shape) if dim not in pick.dims))
+    return Assembly(shape, list(filter(None, tiles)), first.op, frozenset(range(len(shape))), is_excerpt=True)
+
+
+def cropped(whole: Assembly, shape: tuple[int, ...]) -> Assembly:
+    """Return the start of a tensor along each dim."""
+    if shape == whole.shape:
+        return whole
+    tiles = []
+    for tile in whole.tiles:
+        region = tuple(
+            along[: np.count_nonzero(as_array(along) < size)] for along, size in zip(tile.region, shape)
+        )
+        tiles += [replace(tile, region=region)] if all(map(len, region)) else []
+    return replace(whole, shape=shape, tiles=tiles, moved=frozenset(range(len(shape))), is_excerpt=True)
+
+
+def place_in_leaf(whole: Assembly, index: tuple[int, ...]) -> tuple[Tile, tuple[int, ...]]:
+    """Return the first tile that holds an element, and the element's index in that tile's leaf."""
+    for tile in whole.tiles:
+        found = [np.flatnonzero(as_array(along) == at) for along, at in zip(tile.region, index)]
+        if all(map(len, found)):
+            local = tuple(int(places[0]) for places in found)
+            return tile, tile.pick.place(local) if tile.pick else local
+    return whole.tiles[0], index
+
+
 def load_dense(leaf: StoredLeaf) -> Dense:
     value = leaf.load()
     dense = value if isinstance(value, Dense) else numbers_as_array(value)
@@ -158,7 +218,7 @@ def load_dense(leaf: StoredLeaf) -> Dense:
     return dense
 
 
-def _overlap(positions: Positions, wanted: slice | np.ndarray) -> tuple[Any, Any] | None:
+def _overlap(positions: Positions, wanted: slice | np.ndarray, rise: bool = False) -> tuple[Any, Any] | None:
     """Return where the shared positions lie in the tile, and in what is wanted."""
     if isinstance(wanted, slice) and isinstance(positions, range):
         start, stop = max(positions.start, wanted.start), min(positions.stop, wanted.stop)
@@ -168,19 +228,15 @@ def _overlap(positions: Positions, wanted: slice | np.ndarray) -> tuple[Any, Any
             start - wanted.start, stop - wanted.start
         )
     held = as_array(positions)
+    if isinstance(wanted, slice) and rise:
+        start, stop = np.searchsorted(held, (wanted.start, wanted.stop)).tolist()
+        return (slice(start, stop), held[start:stop] - wanted.start) if start < stop else None
     if isinstance(wanted, slice):
         inner = np.flatnonzero((held >= wanted.start) & (held < wanted.stop))
         outer = held[inner] - wanted.start
     else:
         _, inner, outer = np.intersect1d(held, wanted, assume_unique=True, return_indices=True)
     return (inner, outer) if len(inner) else None
-
-
-def _open_grid(cuts: Sequence[Any]) -> tuple[Any, ...]:
-    """Return an index that takes each cut along its own dim."""
-    if sum(not isinstance(cut, slice) for cut in cuts) < 2:
-        return tuple(cuts)
-    return np.ix_(*(np.arange(cut.start, cut.stop) if isinstance(cut, slice) else cut for cut in cuts))
 
 
 class Whole:
@@ -200,23 +256,40 @@ class Whole:
         dense.release()
         return dense.like(Part(tile.region, tile.offset).cut_from(dense.raw))
 
+    def read_tile(self, tile: Tile, cuts: Sequence[Any]) -> np.ndarray:
+        dense = self.dense(tile)
+        return read_rows(dense, tile.pick, cuts) if tile.pick else dense.read(open_grid(cuts))
+
+    @functools.cached_property
+    def _first_and_last_rows(self) -> np.ndarray:
+        return np.array([(tile.region[0][0], tile.region[0][-1]) for tile in self._assembly.tiles]).T
+
+    def _tiles_near(self, box: Any) -> list[Tile]:
+        """A long generation has a tile for each token."""
+        tiles = self._assembly.tiles
+        if len(tiles) < _MANY_TILES or not (tiles[0].pick and isinstance(box[0], slice)):
+            return tiles
+        first, last = self._first_and_last_rows
+        return [tiles[number] for number in np.flatnonzero((first < box[0].stop) & (last >= box[0].start))]
+
     def read(self, box: Any) -> np.ndarray:
         """`box` has a slice or an array of positions for each dim."""
         assembly = self._assembly
         if assembly.is_single:
-            return self.dense(assembly.tiles[0]).read(_open_grid(box))
+            return self.dense(assembly.tiles[0]).read(open_grid(box))
         shape = tuple(cut.stop - cut.start if isinstance(cut, slice) else len(cut) for cut in box)
         out: np.ndarray | None = None
         seen = np.zeros(shape, bool) if assembly.op in ("max", "min") else None
-        for tile in assembly.tiles:
-            cuts: list[Any] = [_overlap(positions, wanted) for positions, wanted in zip(tile.region, box)]
+        for tile in self._tiles_near(box):
+            rises = (tile.pick is not None and not dim for dim in range(len(box)))
+            cuts: list[Any] = list(map(_overlap, tile.region, box, rises))
             if None in cuts:
                 continue
-            values = self.dense(tile).read(_open_grid([cut[0] for cut in cuts]))
+            values = self.read_tile(tile, [cut[0] for cut in cuts])
             values = np.asarray(values * tile.weight) if tile.weight != 1 else values
             if out is None and values.shape == shape and not assembly.op and _all_slices(cuts):
                 return values
-            target = _open_grid([cut[1] for cut in cuts])
+            target = open_grid([cut[1] for cut in cuts])
             out = np.zeros(shape, values.dtype) if out is None else out
             if seen is not None:
                 pick = np.maximum if assembly.op == "max" else np.minimum

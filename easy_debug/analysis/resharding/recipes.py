@@ -58,6 +58,8 @@ class How(Enum):
     CONCATENATED = "concatenated"
     BLOCKS = "blocks"
     INTERLEAVED = "interleaved"
+    # Each rank has a chunk from the start and its mirror image from the end, as in causal context parallelism.
+    ZIGZAG = "zigzag"
     BATCH = "batch"
     SUM = "sum"
     MEAN = "mean"
@@ -66,7 +68,8 @@ class How(Enum):
     MIN = "min"
 
 
-_ALONG_A_DIM = (How.CONCATENATED, How.BLOCKS, How.INTERLEAVED, How.BATCH)
+_ALONG_A_DIM = (How.CONCATENATED, How.BLOCKS, How.INTERLEAVED, How.ZIGZAG, How.BATCH)
+_MANNERS = {How.INTERLEAVED: ", interleaved", How.ZIGZAG: ", in zigzag order"}
 
 
 class Join(NamedTuple):
@@ -76,7 +79,7 @@ class Join(NamedTuple):
 
     def describe(self, what: str) -> str:
         if self.how in _ALONG_A_DIM:
-            manner = {How.BLOCKS: f" in {self.blocks} blocks", How.INTERLEAVED: ", interleaved"}.get(self.how, "")
+            manner = f" in {self.blocks} blocks" if self.how is How.BLOCKS else _MANNERS.get(self.how, "")
             return f"{what} joined along dim {self.dim}{manner}"
         return f"the {'mean' if self.how is How.WEIGHTED_MEAN else self.how.value} of {what}"
 
@@ -89,7 +92,7 @@ def _can_lie_so(join: Join, sizes: list[int]) -> bool:
         return all(size % join.blocks == 0 and size != join.blocks for size in sizes)
     if join.how is How.INTERLEAVED:
         return sizes == sorted(sizes, reverse=True) and 2 <= sizes[0] <= sizes[-1] + 1
-    return True
+    return join.how is not How.ZIGZAG or (len(set(sizes)) == 1 and sizes[0] % 2 == 0)
 
 
 def _shape_after(join: Join, shapes: Sequence[Shape]) -> Shape | None:
@@ -181,6 +184,10 @@ class Recipe:
         whole = self._join(self.outer, parts, order, batch_sizes)
         return whole if scale == 1 else assembly.as_terms([whole], [scale])
 
+    def build_plainly(self) -> Assembly:
+        """For a value whose parts lie in the order of their ranks."""
+        return self.build(CommonOrder.BY_RANK, {})
+
     def _join(
         self, join: Join, parts: list[Assembly], order: BatchOrder, batch_sizes: dict[Cell, int]
     ) -> Assembly:
@@ -197,13 +204,19 @@ class Recipe:
             return assembly.as_terms(parts, [weight / sum(weights) for weight in weights])
         sizes = [part.shape[join.dim] for part in parts]
         places = (
-            _batch_places(order, self.cells, sizes, batch_sizes) if join.how is How.BATCH else _places(join, sizes)
+            _batch_places(order, self.cells, sizes, batch_sizes)
+            if join.how is How.BATCH
+            else places_of(join, sizes)
         )
         return assembly.side_by_side(parts, join.dim, places)
 
 
-def _places(join: Join, sizes: list[int]) -> Sequence[Positions]:
+def places_of(join: Join, sizes: list[int]) -> Sequence[Positions]:
+    """Return where parts of these sizes lie along the dim."""
     total = sum(sizes)
+    if join.how is How.ZIGZAG:
+        chunks = np.arange(total).reshape(2 * len(sizes), -1)
+        return [chunks[[number, -1 - number]].ravel() for number in range(len(sizes))]
     if join.how is How.INTERLEAVED:
         return [np.arange(number, total, len(sizes)) for number in range(len(sizes))]
     if join.how is How.BLOCKS:
@@ -308,7 +321,8 @@ def _inner_joins(grouping: _Grouping, role: Role, dims: int, reductions: list[Jo
     if role is Role.DUMP or any(assembly.as_replicas(group).variants > 1 for group in grouping.groups):
         joins += [join for join in reductions if join.how is not How.WEIGHTED_MEAN]
     joins += [Join(How.BLOCKS, dim, blocks) for blocks in _BLOCK_COUNTS for dim in range(dims)]
-    return joins + [Join(How.INTERLEAVED, dim) for dim in range(dims)]
+    joins += [Join(How.INTERLEAVED, dim) for dim in range(dims)]
+    return joins + [Join(How.ZIGZAG, dim) for dim in range(dims - 1 if role.traits.of_call else 0)]
 
 
 def _reductions(grouping: _Grouping, role: Role) -> list[Join]:
