@@ -1,0 +1,1 @@
+"""Which token each row of an activation belongs to."""
