@@ -150,7 +150,7 @@ def _add_compare(commands: Any) -> None:
         "--step-offset",
         type=int,
         metavar="N",
-        help="the source's step 0 is the baseline's step N; by default, as a trainer counted",
+        help="the source's step 0 is the baseline's step N; by default, as counts, weights or batches show",
     )
     _judging(parser)
 

@@ -12,6 +12,7 @@ from easy_debug.analysis.engine.registry import rule_named
 from easy_debug.analysis.findings.evidence import Allowed
 from easy_debug.analysis.findings.finding import Finding
 from easy_debug.analysis.findings.position import Tier
+from easy_debug.analysis.findings.tokens import LoneTokens, Token, WorstToken
 from easy_debug.base.selection import name_ranks
 from easy_debug.report.wording import (  # noqa: F401
     budgets,
@@ -22,6 +23,7 @@ from easy_debug.report.wording import (  # noqa: F401
     ranks,
     replay,
     runs,
+    tokens,
     training,
 )
 
@@ -37,8 +39,14 @@ _JSON_FIELDS = (
     "source",
     "cause",
     "estimated",
+    "sequence",
+    "position",
     "message",
 )
+
+
+def _token(finding: Finding) -> Token | None:
+    return next((each.token for each in finding.evidence if isinstance(each, (WorstToken, LoneTokens))), None)
 
 
 class FindingView:
@@ -56,6 +64,9 @@ class FindingView:
             finding.picture,
             finding.is_consequence,
         )
+        token = _token(finding)
+        self.sequence = token.sequence if token else None
+        self.position = token.position if token else None
         self.never_agreed = finding.position.tier in (Tier.NEVER_AGREED, Tier.NEVER_AGREED_NOR_MOST)
 
     @functools.cached_property

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+from dataclasses import replace
 
 from easy_debug.analysis.commands.collector import without_collector
 from easy_debug.analysis.engine.compare_rule import Comparison
@@ -13,10 +15,14 @@ from easy_debug.analysis.findings.charts import Charts
 from easy_debug.analysis.findings.evidence import JobNumber, RestOnlyScaled, SettingsDiffer, Which
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.matching import environments
-from easy_debug.analysis.matching.compared_run import ComparedRun, chosen_attempt, counted_offset
+from easy_debug.analysis.matching.compared_run import ComparedRun, chosen_attempt
+from easy_debug.analysis.matching.folded_steps import folding
+from easy_debug.analysis.matching.inferences import Inferences
 from easy_debug.analysis.matching.pair import Pair, errors_of
 from easy_debug.analysis.matching.runs import Aligner
 from easy_debug.analysis.matching.step_of_one_run import Side
+from easy_debug.analysis.matching.step_offset import step_offset
+from easy_debug.analysis.matching.unread_tokens import UnreadTokens
 from easy_debug.analysis.matching.unused_weights import NEVER_USED, UnusedWeights, Weight
 from easy_debug.analysis.measuring import common_factor
 from easy_debug.analysis.measuring.measure_pair import run_task, settled_by_index
@@ -59,7 +65,7 @@ def _distrust_digests(pair: Pair, damaged: set[str]) -> None:
 
 def _lies_among_parts(pair: Pair) -> bool:
     """A mean over the whole batch lies between the parts' means, but only their weights say where."""
-    if not (pair.recipes and pair.tasks) or pair.role not in (Role.OUTPUT, Role.DUMP):
+    if not (pair.recipes and pair.results) or pair.role not in (Role.OUTPUT, Role.DUMP):
         return False
     means = [
         fit[0]
@@ -115,12 +121,13 @@ def _why_filters_match_nothing(source: Run, baseline: Run, steps: list[int], opt
 class _RunComparison:
     def __init__(self, source: Run, baseline: Run, noise: Run | None, options: Options):
         self.options = options
-        offset = counted_offset(source, baseline, options) if options.step_offset is None else options.step_offset
+        offset, reason = step_offset(source, baseline, options)
+        # Nothing is missing from a resumed run before it began.
+        start = max(offset, 0) if not options.steps else -math.inf
 
         def selected(own: list[int], other: list[int]) -> list[int]:
-            return [
-                step for step in sorted({*(step + offset for step in own), *other}) if selects(options.steps, step)
-            ]
+            steps = sorted({*(step + offset for step in own), *other})
+            return [step for step in steps if selects(options.steps, step) and (step >= start or not offset)]
 
         self.steps = selected(source.steps_with_extras, baseline.steps_with_extras)
         self.shown_steps = selected(source.steps, baseline.steps)
@@ -132,14 +139,32 @@ class _RunComparison:
             self.steps = self.shown_steps = []
         for run in filter(None, (source, baseline, noise)):
             completeness.report_lost_indexes(run, self.outcome)
-        if offset and options.step_offset is None:
+        if reason:
             self.outcome.notes.append(
-                f"by the trainers' own counts, the source's step 0 is the baseline's step {offset}; see --step-offset"
+                f"{reason}, the source's step 0 is the baseline's step {offset}; see --step-offset"
             )
-        self.source = ComparedRun(source, self.steps, options, is_renamed=True, offset=offset)
-        self.baseline = ComparedRun(baseline, self.steps, options)
+        if offset and (before := [step for step in every_step if step < start]):
+            self.outcome.notes.append(
+                f"not compared: {name_numbers('step', before)}, from before a run was resumed"
+            )
+
+        def open_runs() -> tuple[ComparedRun, ComparedRun]:
+            renamed = ComparedRun(source, self.steps, options, is_renamed=True, offset=offset)
+            return renamed, ComparedRun(baseline, self.steps, options)
+
+        self.folding = None if noise else folding(open_runs, self.steps)
+        self.source, self.baseline = open_runs()
+        if self.folding:
+            self.steps = self.steps[:1]
+            self.shown_steps = sorted({*self.folding.steps[0], *self.folding.steps[1]})
+            self.outcome.notes += self.folding.notes()
         self.noise = (
-            ComparedRun(noise, self.steps, options, offset=counted_offset(noise, baseline, options))
+            ComparedRun(
+                noise,
+                self.steps,
+                options,
+                offset=step_offset(noise, baseline, replace(options, step_offset=None)).steps,
+            )
             if noise
             else None
         )
@@ -148,7 +173,7 @@ class _RunComparison:
         self.comparison.job_numbers = {run.world_size: JobNumber.WORLD_SIZE for run in (source, baseline)}
         self.tally, self.review = self.comparison.tally, PairReview(self.comparison)
         self.replicas = ReplicaReview(self.comparison)
-        self.unused = UnusedWeights()
+        self.unused, self.unread, self.inferences = UnusedWeights(), UnreadTokens(), Inferences(self.outcome)
         # The devices whose generators the models draw from.
         self.draws = {index.facts.draws for run in (source, baseline) for index in run.indexes} - {None}
 
@@ -161,9 +186,14 @@ class _RunComparison:
         return errors_of(pairs)
 
     def step(self, step: int, run_tasks: Mapper) -> None:
-        source, baseline = self.source.side(step), self.baseline.side(step)
+        runs = zip(Which, (self.source, self.baseline))
+        source, baseline = (
+            self.folding.side(which, run) if self.folding else run.side(step) for which, run in runs
+        )
         self.replicas.begin_step(step, (source, baseline))
         pairs = self.aligner.pairs(step, source, baseline)
+        self.inferences.take(step, self.aligner.beyond.tokens)
+        self.unread.start_step(trains=all(side.optimizers for side in (source, baseline)))
         _measure(pairs, run_tasks)
         damaged = self.source.files.settle(self.outcome, run_tasks) | self.baseline.files.settle(
             self.outcome, run_tasks
@@ -192,9 +222,11 @@ class _RunComparison:
                 and not (pair.skipped or pair.left_out)
             ):
                 self._keep_fit(pair, had_differed)
+        self.review.end_step()
 
     def _note_doubts(self, pair: Pair) -> None:
         """Mark a pair whose measured difference would prove nothing."""
+        self.unread.doubt(pair)
         if pair.role is Role.RNG and not pair.trouble:
             pair.skipped = pair.skipped or self._why_generator_is_skipped(pair)
         if _lies_among_parts(pair):
@@ -304,8 +336,9 @@ class _RunComparison:
         self.replicas.warn_of_baseline()
         self._report_drift()
         self._report_settings()
-        for note in [*self.aligner.fitter.notes, *self.options.unmatched()]:
+        for note in [*self.aligner.fitter.notes, *self.aligner.fitter.padded.notes(), *self.options.unmatched()]:
             outcome.warn(note)
+        self.inferences.finish()
         self.tally.finish()
         if self.shown_steps:
             ranks, others = len(self.source.present), len(self.baseline.present)

@@ -19,7 +19,7 @@ from easy_debug.analysis.options import Options
 from easy_debug.schema.roles import Role
 
 # After a finding of one of these, what comes later may differ through it.
-CAUSES = ("value-mismatch", "shape-mismatch")
+CAUSES = ("value-mismatch", "shape-mismatch", "token-mismatch")
 
 
 class Comparison:

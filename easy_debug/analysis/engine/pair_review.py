@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from easy_debug.analysis.engine import registry
 from easy_debug.analysis.engine.compare_rule import Case, CompareRule, Comparison
+from easy_debug.analysis.engine.held_cases import HeldCases
 from easy_debug.analysis.findings.outcome import SharedNonfinite
 from easy_debug.analysis.findings.position import Position
 from easy_debug.analysis.matching.pair import Pair
@@ -18,6 +19,7 @@ class PairReview:
         self._rules = [rule(comparison) for rule in registry.all_rules().values() if issubclass(rule, CompareRule)]
         # The place of the last pair that was judged, in the order of execution.
         self.order = -1
+        self._held = HeldCases(comparison.tally)
 
     def take(self, pair: Pair, noise: Difference | None = None) -> None:
         """`noise` is the leaf's difference in a third, correct run."""
@@ -32,9 +34,16 @@ class PairReview:
         case = Case(pair, Position.at(pair.step or 0, self.order), tally.take(pair, noise))
         if self._comparison.outcome.shared_nonfinite is None:
             self._note_nonfinite(pair)
-        for rule in self._rules:
-            if pair.role in rule.roles:
-                rule.visit(case)
+        self._show(self._held.take(case))
+
+    def _show(self, cases: list[Case]) -> None:
+        for case in cases:
+            for rule in self._rules:
+                if case.pair.role in rule.roles:
+                    rule.visit(case)
+
+    def end_step(self) -> None:
+        self._show(self._held.end_step())
 
     def _note_nonfinite(self, pair: Pair) -> None:
         """If only one side has it, that is a finding, which the report puts in its place."""

@@ -21,6 +21,7 @@ class Allowance(Enum):
     CLIPPING = "a rounded factor that clipping gives it", 0.02
     CLAMP = "errors that clipping by value does not shorten", 1.0
     KINKS = "elements that tip at a kink", 0.45
+    REROUTED = "tokens that went to other experts at near-ties", 1.0
     OUTLYING_CHANNELS = "a few outlying channels", 1.0
     UPDATE = "what the gradient's error does to the update", 2.5
     SIGN_FLIPS = "a few elements that step the other way", 4.0

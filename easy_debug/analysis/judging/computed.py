@@ -50,6 +50,8 @@ class Context(NamedTuple):
     # Whether both sides clipped it by a norm of its own, and how many times as long it was before both clamped it.
     has_own_factor: bool = False
     shrinkage: float = 0.0
+    # The error that tokens which went to other experts may have left in it.
+    rerouted: float = 0.0
 
 
 def _budget(facts: Facts, context: Context, margin: float, size: int) -> Budget:
@@ -66,6 +68,7 @@ def _budget(facts: Facts, context: Context, margin: float, size: int) -> Budget:
         forward = jump * max(guessed.inputs, guessed.weights, guessed.noise)
         budget.allow(Allowance.UNKNOWN_PRODUCERS, max(forward, JUMP * guessed.gradients))
     budget.allow(Allowance.EARLIER_STEPS, jump * context.earlier_steps)
+    budget.allow(Allowance.REROUTED, context.rerouted)
     return budget.allow(Allowance.LONG_SUM, _long_sum(facts, context))
 
 

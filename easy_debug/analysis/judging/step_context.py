@@ -127,6 +127,7 @@ class StepContext:
             self._guessed(pair, measured, facts),
             self._from_earlier_steps(pair, measured, facts),
             self._scale(pair, measured, facts),
+            rerouted=pair.rerouted,
         )
         if facts.nature is not Nature.PARAMETER_GRADIENT:
             return context

@@ -43,6 +43,10 @@ class ComparedRun:
     def lacks_ranks(self) -> bool:
         return len(self.present) < self.run.world_size
 
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self._optimizers)
+
     def side(self, step: int) -> Side:
         writers = list(self.reader.read(step - self.offset))
         for index, records in writers:

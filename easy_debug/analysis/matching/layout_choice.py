@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
 from easy_debug.analysis.findings.evidence import SiblingsAgree, TypesDiffer, Which
+from easy_debug.analysis.matching.padded_shards import PaddedShards
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.matching.sibling_blocks import siblings_agree
-from easy_debug.analysis.matching.step_of_one_run import PlacedLeaf, Side, Sides
+from easy_debug.analysis.matching.step_of_one_run import BothLeaves, PlacedLeaf, Side, Sides
 from easy_debug.analysis.measuring.measure_pair import Task, run_task
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.resharding import assembly
@@ -26,8 +27,10 @@ from easy_debug.schema.roles import PASS_ROLES, Role
 from easy_debug.store.runs.stored_record import StoredRecord
 from easy_debug.tensors import dtypes
 
-BothLeaves = tuple[list[PlacedLeaf], list[PlacedLeaf]]
 BothRecipes = tuple[Recipe, Recipe]
+# What each cell weighs in a mean, on both sides.
+Weights = tuple[dict[Cell, int], dict[Cell, int]]
+_Trial = tuple[Fit, BothRecipes]
 _BOTH = tuple(Which)
 _CUT_AS_PARAMETER = (Role.GRAD, Role.OPTIMIZER_STATE, Role.RESULT)
 # What a mean over the batch or a loss scaler multiplies.
@@ -70,9 +73,18 @@ def _orders_to_try(fits: list[BothRecipes]) -> list[tuple[BothRecipes, tuple[Bat
     return trials
 
 
-def _built(fit: BothRecipes, sides: Sides, scale: float) -> Fit:
-    source, baseline = sides
-    return fit[0].build(source.order, source.rows, scale), fit[1].build(baseline.order, baseline.rows)
+def _built(fit: BothRecipes, sides: Sides, weights: Weights) -> Fit:
+    shape = tuple(map(min, fit[0].shape, fit[1].shape))
+    source, baseline = (recipe.build(side.order, rows) for recipe, side, rows in zip(fit, sides, weights))
+    return assembly.cropped(source, shape), assembly.cropped(baseline, shape)
+
+
+def _scaled(fit: Fit, scale: float) -> Fit:
+    return fit if scale == 1 else (assembly.as_terms([fit[0]], [scale]), fit[1])
+
+
+def _is_weighted(fit: BothRecipes) -> bool:
+    return any(recipe.outer.how is How.WEIGHTED_MEAN for recipe in fit)
 
 
 def _loss_scale(stored: StoredRecord) -> float:
@@ -98,6 +110,10 @@ def _among_peers(layout: Layout, side: Side, rank: int) -> Layout:
     place = side.stage(rank), side.cell(rank, 0)
     peers = [other for other in sorted(side.by_rank) if (side.stage(other), side.cell(other, 0)) == place]
     return within(layout, ",".join(map(str, peers))) if len(peers) > 1 else layout
+
+
+def _noise(leaves: BothLeaves) -> float:
+    return max(dtypes.noise(side[0].leaf.dtype) for side in leaves)
 
 
 def _is_varied(leaves: BothLeaves) -> bool:
@@ -132,6 +148,7 @@ class Fitter:
     def __init__(self, options: Options):
         self.options = options
         self.notes: dict[str, None] = {}
+        self.padded = PaddedShards()
         self._chosen: dict[tuple[Site, str], Hashable] = {}
         # Dumps on which a side's ranks have agreed.
         self._replicated: set[tuple[Which, Site, str]] = set()
@@ -141,8 +158,8 @@ class Fitter:
         self._gradient_scale: float | None = None
         self._is_batch_ordered = False
 
-    def start_step(self) -> None:
-        self._gradient_scale, self._is_batch_ordered = None, False
+    def start_step(self, is_batch_ordered: bool = False) -> None:
+        self._gradient_scale, self._is_batch_ordered = None, is_batch_ordered
 
     def note(self, text: str) -> None:
         self.notes[text] = None
@@ -175,6 +192,15 @@ class Fitter:
             self._replicated.add((which, site, path))
         return ways
 
+    def ways(self, site: Site, path: str, which: Which, side: Side, leaves: list[PlacedLeaf]) -> list[Recipe]:
+        """Return the ways to join some of one side's pieces."""
+        return self._recipes(site, path, which, side, leaves, len(leaves) > 1 and siblings_agree(side, site, path))
+
+    def likeliness(self, site: Site, path: str) -> Callable[[BothRecipes], tuple[bool, int]]:
+        """Return what sorts fits. The smallest claim comes first: replicas on both sides are not two concatenations."""
+        chosen = self._chosen.get((site, path))
+        return lambda fit: ((fit[0].name, fit[1].name) != chosen, sum(bool(recipe.guesses) for recipe in fit))
+
     def _is_local(self, site: Site, path: str, leaves: BothLeaves) -> bool:
         layouts = [self.options.layout(site.name, path)]
         if site.role in (Role.BUFFER, Role.RESULT):
@@ -185,16 +211,14 @@ class Fitter:
         if site.role in _CUT_AS_PARAMETER and site.name in self._telling:
             of_parameter = self._chosen.get((site._replace(role=Role.PARAM, call=0), ""))
             fits = [(a, b) for a, b in fits if (a.name, b.name) == of_parameter] or fits
-        chosen = self._chosen.get((site, path))
-        # The smallest claim first: replicas on both sides are not two concatenations.
-        fits = sorted(
-            fits, key=lambda fit: ((fit[0].name, fit[1].name) != chosen, sum(bool(r.guesses) for r in fit))
-        )
+        fits = sorted(fits, key=self.likeliness(site, path))
         if any(recipe.splits_batch for fit in fits for recipe in fit):
             return [(a, b) for a, b in fits if not (a.outer.dim and a.outer == b.outer)] or fits
         return fits
 
-    def pair(self, step: int, site: Site, path: str, sides: Sides, leaves: BothLeaves) -> Pair:
+    def pair(
+        self, step: int, site: Site, path: str, sides: Sides, leaves: BothLeaves, weights: Sequence[Weights] = ()
+    ) -> Pair:
         pair = Pair.of(
             step, site, path, leaves[0][0].stored, leaves[1][0].stored, ranks=[p.rank for p in leaves[0]]
         )
@@ -203,30 +227,40 @@ class Fitter:
             return pair
         by_siblings = [len(own) > 1 and siblings_agree(side, site, path) for side, own in zip(sides, leaves)]
         options = [self._recipes(site, path, *each) for each in zip(_BOTH, sides, leaves, by_siblings)]
-        fits = self._likeliest_first(
-            site, path, [(a, b) for a in options[0] for b in options[1] if a.shape == b.shape]
-        )
+        fits = [(a, b) for a in options[0] for b in options[1] if a.shape == b.shape]
+        fits = self._likeliest_first(site, path, fits or self.padded.fits(site, *options))
         if site.role is Role.PARAM and _is_varied(leaves):
             self._telling.add(site.name)
         if not fits:
             _say_why_unaligned(pair, sides, leaves, options)
             return pair
-        noise = max(dtypes.noise(side[0].leaf.dtype) for side in leaves)
-        if not self._is_batch_ordered and any(recipe.splits_batch for recipe in fits[0]) and _is_varied(leaves):
-            self._settle_batch_order(sides, fits, noise)
-        scales = self._gradient_scales(sides, fits, noise) if site.role in _SCALED_WITH_LOSS else [1.0]
-        if site.role is Role.LOSS and dtypes.noise(leaves[0][0].leaf.dtype) and math.prod(fits[0][0].shape) == 1:
-            scales = _loss_ratios(sides)
+        is_whole = fits[0][0].shape == fits[0][1].shape
+        if not self._is_batch_ordered and is_whole and any(r.splits_batch for r in fits[0]) and _is_varied(leaves):
+            self._settle_batch_order(sides, fits, _noise(leaves))
         if by_siblings[Which.SOURCE]:
             pair.evidence.append(SiblingsAgree())
-        trials = [(_built(fit, sides, scale), fit) for fit in fits for scale in scales]
+        rows = sides[0].rows, sides[1].rows
+        weighted = [(fit, each) for fit in fits for each in ((weights or [rows]) if _is_weighted(fit) else [rows])]
+        self.set_fits(pair, sides, leaves, [(_built(fit, sides, each), fit) for fit, each in weighted])
+        if not is_whole and not all(
+            stored.has_value for side in pair.tasks[0].fits[0] for stored in side.leaves()
+        ):
+            pair.uncertain = "its fingerprints cover the padding of its shards; record it with --level tensor"
+        return pair
+
+    def set_fits(self, pair: Pair, sides: Sides, leaves: BothLeaves, fits: list[_Trial]) -> None:
+        """Give a pair its task. Each fit is tried with the factors that may lie between the sides' losses."""
+        site, noise, built = pair.site, _noise(leaves), [fit for fit, _ in fits]
+        scales = self._gradient_scales(sides, built, noise) if site.role in _SCALED_WITH_LOSS else [1.0]
+        if site.role is Role.LOSS and dtypes.noise(leaves[0][0].leaf.dtype) and math.prod(built[0][0].shape) == 1:
+            scales = _loss_ratios(sides)
+        trials = [(_scaled(fit, scale), both) for fit, both in fits for scale in scales]
         if len(trials) > 1:
             trials = [trial for trial in trials if not _has_false_replicas(*trial)] or trials
         pair.tasks = [Task([built for built, _ in trials], self.options.bounds, noise)]
         pair.recipes = [fit for _, fit in trials]
         if any(side.is_partial for side in sides) and (site.role in PASS_ROLES or site.role.traits.freeform):
             pair.uncertain = "ranks that may hold parts of it are absent"
-        return pair
 
     def _settle_batch_order(self, sides: Sides, fits: list[BothRecipes], noise: float) -> None:
         """Decide once a step how the batch was split, by the first tensor that can show it."""
@@ -249,7 +283,7 @@ class Fitter:
                 how = order.value if isinstance(order, CommonOrder) else "with its rows in another order"
                 self.note(f"inferred: the {which.noun}'s batch is split along dim {recipe.outer.dim}, {how}")
 
-    def _gradient_scales(self, sides: Sides, fits: list[BothRecipes], noise: float) -> list[float]:
+    def _gradient_scales(self, sides: Sides, fits: list[Fit], noise: float) -> list[float]:
         """Return the factors to try between the sides' losses. The first tensor that can tell settles it for the step."""
         if self._gradient_scale is not None:
             return [self._gradient_scale]
@@ -257,7 +291,7 @@ class Fitter:
         if math.prod(fits[0][0].shape) <= 1:
             return scales
         trials = [(fit, scale) for fit in fits for scale in scales]
-        result = run_task(Task([_built(fit, sides, scale) for fit, scale in trials], None, noise))
+        result = run_task(Task([_scaled(fit, scale) for fit, scale in trials], None, noise))
         if result.difference is None or not result.difference.norm:
             return scales
         scale = self._gradient_scale = trials[result.fit][1]

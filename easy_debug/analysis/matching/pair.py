@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from easy_debug.analysis.findings.evidence import Evidence, TypesDiffer, Which
+from easy_debug.analysis.findings.tokens import LoneTokens, WorstToken
 from easy_debug.analysis.matching.step_of_one_run import Origins, Sides
 from easy_debug.analysis.measuring.measure_pair import Result, Task
+from easy_debug.analysis.resharding.assembly import Fit
 from easy_debug.analysis.resharding.recipes import Recipe
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Site
@@ -17,6 +20,13 @@ from easy_debug.store.runs.stored_record import StoredRecord
 from easy_debug.tensors import dtypes
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.difference import Difference
+
+
+class Standing(Enum):
+    FIRM = auto()
+    # A difference counts only if it leads to another: the value describes the batch, or its counterpart is a guess.
+    DESCRIBES = auto()
+    GUESSED = auto()
 
 
 @dataclass
@@ -41,6 +51,13 @@ class Pair:
     sides: Sides | None = None
     # Whether it is a file's tensor that nothing fed, such as a checkpoint's.
     is_stored: bool = False
+    standing: Standing = Standing.FIRM
+    # Whether it is one number for a whole batch, whose parts may add up in a way that is not known.
+    sums_up_batch: bool = False
+    # The relative error that tokens which went to other experts may have left in it.
+    rerouted: float = 0.0
+    # Gives the token of an element, from the fit that held and the element's index.
+    worst_token: Callable[[Fit, tuple[int, ...]], WorstToken | None] | None = None
 
     # Instead of tasks: the side that lacks it, and whether the other's is all zeros;
     lacking: Which | None = None
@@ -48,6 +65,8 @@ class Pair:
     # or both shapes, and the tensors where they are at hand;
     shapes: TypesDiffer | None = None
     tensors: tuple[Dense, Dense] | None = None
+    # or tokens that only one side has;
+    lone: LoneTokens | None = None
     # or why it could not be compared, or need not be.
     trouble: str = ""
     skipped: str = ""

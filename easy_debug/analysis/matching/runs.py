@@ -6,9 +6,12 @@ import itertools
 from collections.abc import Hashable, Iterator
 
 from easy_debug.analysis.findings.evidence import TypesDiffer, Which
-from easy_debug.analysis.matching.layout_choice import BothLeaves, Fitter
+from easy_debug.analysis.matching.beyond_shapes import BeyondShapes
+from easy_debug.analysis.matching.experts import Mixture, find_mixtures, number_globally, routers_differ
+from easy_debug.analysis.matching.layout_choice import Fitter
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.matching.step_of_one_run import (
+    BothLeaves,
     Gathered,
     PlacedLeaf,
     Side,
@@ -16,9 +19,11 @@ from easy_debug.analysis.matching.step_of_one_run import (
     dumps_as_micro_batches,
     fold_stages,
     gather,
+    leaves_by_path,
     renumber_skips,
     tied_names,
 )
+from easy_debug.analysis.matching.step_tokens import StepTokens
 from easy_debug.analysis.matching.supplements import Supplements
 from easy_debug.analysis.measuring.measure_pair import Task
 from easy_debug.analysis.options import Options
@@ -137,6 +142,8 @@ class Aligner:
         self.alike = True
         self.fitter = Fitter(options)
         self._supplements: Supplements
+        self.beyond: BeyondShapes
+        self._mixtures: list[Mixture] | None = None
 
     def pairs(self, step: int, source: Side, baseline: Side) -> list[Pair]:
         sides = (source, baseline)
@@ -153,20 +160,30 @@ class Aligner:
             )
         if not is_split:
             renumber_skips(sides)
-        self.fitter.start_step()
+        mixtures = self._mixtures_of(sides)
+        tokens = StepTokens(sides, self.alike, may_reroute=routers_differ(mixtures, sides))
+        self.alike = self.alike and not tokens.by_token
+        self.beyond = BeyondShapes(step, sides, tokens, mixtures, self.fitter)
+        self.fitter.start_step(is_batch_ordered=tokens.is_all_by_token)
         self._supplements = Supplements(sides, self.alike)
         pairs = list(self._rank_by_rank(step, sides) if self.alike else self._whole_by_whole(step, sides))
         for pair in pairs:
-            pair.left_out, pair.sides = self._supplements.why_left_out(pair), sides
+            self.beyond.finish(pair)
+            pair.left_out, pair.sides = pair.left_out or self._supplements.why_left_out(pair), sides
         return pairs
 
+    def _mixtures_of(self, sides: Sides) -> list[Mixture]:
+        if self._mixtures is None and all(side.by_rank for side in sides):
+            self._mixtures = find_mixtures(sides)
+        for mixture, (side, other) in itertools.product(self._mixtures or (), (sides, sides[::-1])):
+            if not self.alike and number_globally(mixture, side, other):
+                self.fitter.note(
+                    "inferred: each rank numbers its own experts from 0; they have the router's numbers here"
+                )
+        return self._mixtures or []
+
     def _leaves(self, site: Site, both: BothRecords) -> Iterator[tuple[str, BothLeaves]]:
-        by_path: dict[str, BothLeaves] = {}
-        for which in (Which.BASELINE, Which.SOURCE):
-            for micro, stored in both[which]:
-                for leaf in stored.leaves:
-                    path = self.options.renamed(leaf.path) if which is Which.SOURCE else leaf.path
-                    by_path.setdefault(path, ([], []))[which].append(PlacedLeaf(micro, stored, leaf))
+        by_path = leaves_by_path(both, self.options.renamed)
         return ((path, leaves) for path, leaves in by_path.items() if self.options.wants(site.name, path))
 
     def _wants(self, site: Site, both: BothRecords) -> bool:
@@ -227,10 +244,11 @@ class Aligner:
             yield pair
         if comparable := [rank for rank in ranks if a[rank].leaf.shape == b[rank].leaf.shape]:
             pair = Pair.of(step, site, path, a[ranks[0]].stored, b[ranks[0]].stored, ranks=comparable)
-            pair.tasks = self._tasks([(a[rank], b[rank]) for rank in comparable])
+            pair.tasks = self._tasks(pair, [(a[rank], b[rank]) for rank in comparable])
+            self.beyond.name_tokens(pair, leaves)
             yield pair
 
-    def _tasks(self, leaves: list[tuple[PlacedLeaf, PlacedLeaf]]) -> list[Task]:
+    def _tasks(self, pair: Pair, leaves: list[tuple[PlacedLeaf, PlacedLeaf]]) -> list[Task]:
         """Ranks that hold the same bits on both sides share a task."""
         tasks: dict[Hashable, Task] = {}
         for a, b in leaves:
@@ -240,6 +258,8 @@ class Aligner:
             key = a.rank if is_own else (signature, b.leaf.signature)
             if key in tasks:
                 tasks[key].fits[0][Which.SOURCE].tiles[0].copies[0].ranks.append(a.rank)
+            elif fit := self.beyond.without_padding.fit(pair, a, b):
+                tasks[key] = Task([fit], self.options.bounds)
             else:
                 source, baseline = (
                     assembly.single(placed.stored.stored(placed.leaf), a.rank) for placed in (a, b)
@@ -263,7 +283,7 @@ class Aligner:
                 self.fitter.note("generator states were not compared: that takes the same layout on both sides")
             elif site.role is not Role.RNG and self._wants(site, both):
                 yield from _lost_moments(step, site, sides, both) if site.role is Role.OPTIMIZER_STATE else ()
-                yield from self._fitted(step, site, sides, both)
+                yield from self.beyond.around(site, self._fitted(step, site, sides, both))
 
     def _fitted(self, step: int, site: Site, sides: Sides, both: BothRecords) -> Iterator[Pair]:
         if pair := _whole_record_pair(step, site, both):
@@ -271,7 +291,7 @@ class Aligner:
             return
         for path, leaves in self._leaves(site, both):
             if all(leaves):
-                yield self.fitter.pair(step, site, path, sides, leaves)
+                yield self.beyond.pair(site, path, leaves)
             else:
                 lacking = Which.SOURCE if leaves[Which.BASELINE] else Which.BASELINE
                 yield _one_sided(step, site, path, lacking, leaves[lacking.other])

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from easy_debug.analysis.findings.evidence import Which
 from easy_debug.analysis.resharding.recipes import BatchOrder, Cell, CommonOrder
 from easy_debug.analysis.timeline.order import ByRank, match_calls, order_of
 from easy_debug.analysis.timeline.topology import Topology, topology
@@ -16,7 +18,9 @@ from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import PASS_ROLES, Role
 from easy_debug.store.runs.index import Index
+from easy_debug.store.runs.read_values import StoredLeaf
 from easy_debug.store.runs.stored_record import StoredRecord
+from easy_debug.tensors.dense import Dense
 
 # The records of one site, each with its micro-batch.
 Gathered = list[tuple[int, StoredRecord]]
@@ -30,6 +34,24 @@ class PlacedLeaf(NamedTuple):
     @property
     def rank(self) -> int:
         return self.stored.rank
+
+    def derived(self, leaf: Leaf, compute: Callable[[], Dense]) -> PlacedLeaf:
+        """Return a leaf in this one's place that is computed when it is read."""
+        return PlacedLeaf(self.micro, self.stored.with_leaves([StoredLeaf(leaf, None, value=compute)]), leaf)
+
+
+BothLeaves = tuple[list[PlacedLeaf], list[PlacedLeaf]]
+
+
+def leaves_by_path(both: Sequence[Gathered], rename: Callable[[str], str]) -> dict[str, BothLeaves]:
+    """`rename` gives the source's paths their names in the baseline, whose order they come in."""
+    by_path: dict[str, BothLeaves] = {}
+    for which in (Which.BASELINE, Which.SOURCE):
+        for micro, stored in both[which]:
+            for leaf in stored.leaves:
+                path = rename(leaf.path) if which is Which.SOURCE else leaf.path
+                by_path.setdefault(path, ([], []))[which].append(PlacedLeaf(micro, stored, leaf))
+    return by_path
 
 
 class Origin(NamedTuple):
@@ -54,6 +76,10 @@ class Side:
     optimizers: set[str] = field(default_factory=set)
     # Whether a loss scaler skipped this step's update.
     is_skipped: bool = False
+    # Whether it has only forward passes, and the other side trains.
+    only_infers: bool = False
+    # Under --by-value, the modules whose counterparts are only likely.
+    guessed: frozenset[str] = frozenset()
     topology: Topology = field(init=False)
     # The batch size of each cell, and how the cells' rows make the whole batch.
     rows: dict[Cell, int] = field(default_factory=dict)

@@ -6,7 +6,7 @@ from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.matching.step_of_one_run import Side, Sides
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import MASTER, Site, is_inside
-from easy_debug.schema.roles import Role
+from easy_debug.schema.roles import Role, StepPart
 
 # Nothing says how their parts add up, and the gradients that they lead to are judged too.
 FITTED_BY_TRIAL = (Role.LOSS, Role.LOCAL_GRAD)
@@ -85,6 +85,13 @@ class Supplements:
         role = pair.role
         if role.traits.extra and role.value not in lacking.facts.phases:
             return "one run did not record this phase"
+        is_loss = (
+            role is Role.OUTPUT
+            and pair.stored
+            and any(each.path == pair.leaf and each.size == 1 for each in pair.stored.leaves)
+        )
+        if lacking.only_infers and (is_loss or role.traits.part in (StepPart.BACKWARD, StepPart.UPDATE)):
+            return "only one run trains"
         # A framework that skips an update may never hand the optimizer its tensors.
         if self._are_skipped and role in (Role.GRAD, Role.OPTIMIZER_STATE):
             return "no update used it, as both loss scalers skipped the step"

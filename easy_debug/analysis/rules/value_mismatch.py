@@ -9,15 +9,18 @@ from easy_debug.analysis.findings.evidence import (
     MayBeBfloat16,
     MayHaveRole,
     OneSideSkipped,
+    OnlySlices,
+    Rolled,
     Test,
     Which,
 )
 from easy_debug.analysis.findings.finding import Cause, Finding, Kind
+from easy_debug.analysis.findings.tokens import DrawsRandomly
 from easy_debug.analysis.judging import explanation
 from easy_debug.analysis.judging.ruling import Measurement
 from easy_debug.analysis.judging.tally import Judged
 from easy_debug.analysis.matching.arguments import call_differences
-from easy_debug.analysis.matching.pair import Pair
+from easy_debug.analysis.matching.pair import Pair, Standing
 from easy_debug.analysis.measuring import difference_evidence
 from easy_debug.analysis.measuring.measure_pair import Result
 from easy_debug.analysis.measuring.patterns import widened_from
@@ -75,6 +78,28 @@ def _may_be_bfloat16(pair: Pair, judged: Judged) -> bool:
     )
 
 
+def _add_worst_token(finding: Finding, pair: Pair, measured: Measurement) -> None:
+    fit, difference, _ = measured
+    if fit[0].tiles[0].pick:  # The order of such rows is ours, so a pattern along them says nothing.
+        finding.evidence = [
+            each for each in finding.evidence if not (isinstance(each, (OnlySlices, Rolled)) and not each.dim)
+        ]
+    if pair.worst_token and difference.worst and not difference.is_estimate:
+        finding.evidence += filter(None, [pair.worst_token(fit, difference.worst)])
+
+
+def _may_be_chance(pair: Pair) -> bool:
+    """Whether random numbers may be why the first value differs."""
+    records = [stored.record for stored in (pair.stored, pair.counterpart) if stored]
+    if pair.role in (Role.RNG, Role.TOKENS):
+        return pair.role is Role.RNG or any(record.sampled for record in records)
+    draws = any(side.facts.draws for side in pair.sides or ())
+    is_forward = pair.role is Role.OUTPUT or (pair.role is Role.INPUT and not records[0].is_model_input)
+    return (
+        draws and is_forward and pair.standing is Standing.FIRM and not all(record.eval_mode for record in records)
+    )
+
+
 class ValueMismatch(CompareRule):
     code = "value-mismatch"
     kind = Kind.VALUE
@@ -103,7 +128,7 @@ class ValueMismatch(CompareRule):
             self._settle_loss(is_confirmed=bool(case.rulings.wrong))
         if not case.rulings.wrong:
             self._last_equal[pair.site, pair.leaf] = pair.step
-        elif pair.role is Role.LOSS and not self.comparison.is_alike:
+        elif pair.sums_up_batch or (pair.role is Role.LOSS and not self.comparison.is_alike):
             self._doubted_loss = self._doubted_loss or case
         else:
             self._report(case)
@@ -137,6 +162,7 @@ class ValueMismatch(CompareRule):
         if not self.comparison.has_differed:
             finding.evidence += pair.evidence
             self._add_cause(finding, pair)
+            finding.evidence += [DrawsRandomly()] * _may_be_chance(pair)
         self.report(finding)
 
     def _add_measurements(self, finding: Finding, pair: Pair, worst: Judged) -> None:
@@ -152,6 +178,7 @@ class ValueMismatch(CompareRule):
                 finding, fit, Result(difference, variants=variants), allowed, self.comparison.job_numbers
             )
             finding.evidence += self._hints(pair, worst) if pair.role.traits.freeform else ()
+            _add_worst_token(finding, pair, worst.measured)
 
     def _hints(self, pair: Pair, worst: Judged) -> list[Evidence]:
         """Say what was not recorded, and would explain it. A guess never changes the verdict."""

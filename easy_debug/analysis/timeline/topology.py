@@ -36,20 +36,24 @@ class Topology:
 
 
 def _guessed_stages(by_rank: ByRank) -> dict[int, int]:
-    """Ranks that have most of their names in common are one stage."""
+    """Ranks that have most of their names in common are one stage. So are those that begin alike, and hold other experts."""
     known: list[set[str]] = []
-    stages = {}
+    stages: dict[int, int] = {}
+    by_first_layer: dict[str | None, int] = {}
     for rank, sites in sorted(by_rank.items()):
         names = {
             site.name
             for site, stored in sites.items()
             if site.role in (Role.PARAM, Role.GRAD) and not stored.record.incidental
         }
+        layers = {name.rpartition(".")[0] for name in names} - {""}
+        first = next((site.name for site in sites if site.role is Role.OUTPUT and site.name in layers), None)
         names = names or {site.name for site in sites if site.role is Role.OUTPUT and site.name}
         alike = (
             stage for stage, other in enumerate(known) if 2 * len(names & other) > min(len(names), len(other))
         )
-        stages[rank] = next(alike, len(known)) if names else 0
+        stages[rank] = next(alike, by_first_layer.get(first, len(known))) if names else 0
+        by_first_layer.update({first: stages[rank]} if first else {})
         if names and stages[rank] == len(known):
             known.append(names)
     return stages

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Record
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.loose_files import LooseRecord
 from easy_debug.store.runs.read_values import DROPPED, StoredLeaf, ValueFile
+
+
+class _DerivedRecord(Record, kw_only=True):
+    """It stands in for a record of a run, with leaves that are made of others."""
+
+    original: Record
+    stored: dict[str, StoredLeaf]
 
 
 class StoredRecord(NamedTuple):
@@ -43,7 +51,18 @@ class StoredRecord(NamedTuple):
             return f"not kept: {record.dropped}"
         return f"recorded at level {record.level.value}"
 
+    @property
+    def original(self) -> Record:
+        return self.record.original if isinstance(self.record, _DerivedRecord) else self.record
+
+    def with_leaves(self, leaves: Sequence[StoredLeaf], **changes: Any) -> StoredRecord:
+        fields = {name: getattr(self.record, name) for name in Record.__struct_fields__} | changes
+        fields["leaves"], stored = [each.leaf for each in leaves], {each.leaf.path: each for each in leaves}
+        return StoredRecord(_DerivedRecord(**fields, original=self.original, stored=stored), self.origin)
+
     def stored(self, leaf: Leaf) -> StoredLeaf:
+        if isinstance(self.record, _DerivedRecord):
+            return self.record.stored[leaf.path]
         if isinstance(self.record, LooseRecord):
             return StoredLeaf(leaf, None, value=self.record.values[leaf.path])
         file = self.value_file(leaf)

@@ -1,0 +1,48 @@
+"""What lining up the tokens took for granted, over all steps, in a line each."""
+
+from __future__ import annotations
+
+from easy_debug.analysis.findings.outcome import Outcome
+from easy_debug.analysis.matching import lone_tokens
+from easy_debug.analysis.matching.step_tokens import StepTokens
+from easy_debug.base.text import count
+
+# With more than this share of a step's tokens left out, too little was compared to call the runs close.
+_MOST_LEFT_OUT = 0.5
+
+
+class Inferences:
+    def __init__(self, outcome: Outcome):
+        self._outcome = outcome
+        self._tokens = self._rerouted = 0
+        self._traits: tuple[dict[str, None], dict[str, None]] = {}, {}
+
+    def take(self, step: int, tokens: StepTokens) -> None:
+        for stream in tokens.by_token:
+            pairs = stream.alignment.pairs
+            rerouted = len(pairs) - int(pairs.is_kept.sum())
+            self._tokens, self._rerouted = self._tokens + len(pairs), self._rerouted + rerouted
+            for known, traits in zip(self._traits, stream.alignment.traits()):
+                known.update(dict.fromkeys(traits))
+            if rerouted > _MOST_LEFT_OUT * len(pairs):
+                self._outcome.cannot_judge(
+                    f"at step {step}, most tokens went to other experts somewhere; "
+                    "`easy-debug verify` judges each layer by itself"
+                )
+            if rerouted:
+                self._outcome.note_inexact("the routing of tokens", step)
+        for text in lone_tokens.harmless(tokens.by_token):
+            self._outcome.warn(text)
+            self._outcome.note_inexact("the tokens that only one side has", step)
+
+    def finish(self) -> None:
+        if self._tokens:
+            nouns = zip(("source", "baseline"), self._traits)
+            sides = "; ".join(f"the {noun} is {' and '.join(traits)}" for noun, traits in nouns if traits)
+            self._outcome.notes.append(
+                f"{count(self._tokens, 'token')} paired by their ids" + (f": {sides}" if sides else "")
+            )
+        if self._rerouted:
+            self._outcome.warn(
+                f"{count(self._rerouted, 'token')} went to other experts at near-ties, and were left out from there on"
+            )

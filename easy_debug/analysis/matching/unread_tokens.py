@@ -1,0 +1,83 @@
+"""Doubts the activations of a step whose ids were not kept, and may be the same text in another arrangement."""
+
+from __future__ import annotations
+
+import math
+
+from easy_debug.analysis.matching.pair import Pair
+from easy_debug.analysis.matching.step_of_one_run import Side
+from easy_debug.analysis.matching.step_tokens import entries
+from easy_debug.analysis.tokens import attention
+from easy_debug.analysis.tokens.batch import is_integer
+from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.roles import Role
+
+
+def _ids(side: Side, pair: Pair) -> list[Leaf]:
+    own = (
+        stored for stored in entries(side) if stored.record.is_eval == (pair.stored and pair.stored.record.is_eval)
+    )
+    leaves = (leaf for stored in own if stored.record.name == pair.site.name for leaf in stored.leaves)
+    return list({leaf.signature: leaf for leaf in leaves if leaf.path == pair.leaf}.values())
+
+
+def _may_be_same_text(source: list[Leaf], baseline: list[Leaf]) -> bool:
+    """Other orders keep the norm. Other lengths may be padding."""
+    a, b = (math.hypot(*(leaf.stats.norm or 0 for leaf in side)) for side in (source, baseline))
+    sizes = [sum(leaf.size for leaf in side) for side in (source, baseline)]
+    lengths = {leaf.shape[-1] for leaf in (*source, *baseline)}
+    return math.isclose(a, b, rel_tol=1e-6) or len(lengths) > 1 or sizes[0] != sizes[1]
+
+
+def _differs(pair: Pair) -> bool:
+    differences = (result.difference for result in pair.results)
+    return bool(pair.shapes or pair.trouble) or any(each is None or each.outside for each in differences)
+
+
+def _is_unread_text(pair: Pair) -> bool:
+    records = [stored for stored in (pair.stored, pair.counterpart) if stored]
+    leaves = [(stored, leaf) for stored in records for leaf in stored.leaves if leaf.path == pair.leaf]
+    is_text = all(
+        stored.record.is_model_input and is_integer(leaf) and len(leaf.shape) == 2 for stored, leaf in leaves
+    )
+    return is_text and not all(stored.stored(leaf).has_value for stored, leaf in leaves)
+
+
+def _are_other_masks(pair: Pair) -> bool:
+    """Kernels that take masks in other forms also compute other values for the padding."""
+    leaves = [side.leaf for task in pair.tasks[:1] for side in task.fits[0]]
+    is_estimate = any(result.difference and result.difference.is_estimate for result in pair.results)
+    return is_estimate and all(map(attention.is_mask, leaves)) and leaves[0].dtype != leaves[1].dtype
+
+
+class UnreadTokens:
+    def __init__(self) -> None:
+        # The lanes of this step that cannot be lined up, and those in which padding may differ.
+        self._unaligned: dict[str, str] = {}
+        self._padded: dict[str, str] = {}
+
+    def start_step(self, trains: bool) -> None:
+        """Without updates, the calls of one text may lie in any steps."""
+        self._unaligned, self._padded = {} if trains else self._unaligned, {}
+
+    def doubt(self, pair: Pair) -> None:
+        """Take each measured pair, in order."""
+        lane = pair.site.lane
+        remedy = f"to compare token by token, record both with `easy-debug run --level tensor --steps {pair.step}`"
+        if pair.role is Role.INPUT and pair.sides and _is_unread_text(pair) and _differs(pair):
+            if _may_be_same_text(*(_ids(side, pair) for side in pair.sides)):
+                self._unaligned.setdefault(lane, f"the batches are arranged in other ways; {remedy}")
+        elif pair.role is Role.INPUT and _are_other_masks(pair):
+            self._padded.setdefault(lane, f"the masks have other forms, so the padding may differ; {remedy}")
+        if not (
+            pair.role.traits.of_call
+            or pair.role in (Role.LOSS, Role.TOKENS, Role.DUMP)
+            or pair.lacking is not None
+        ):
+            return
+        if lane in self._unaligned and not (
+            pair.role.traits.of_parameter and pair.sides and all(side.by_rank for side in pair.sides)
+        ):
+            pair.trouble = f"cannot be aligned: {self._unaligned[lane]}"
+        elif lane in self._padded:
+            pair.uncertain = self._padded[lane]
