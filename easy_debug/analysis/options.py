@@ -96,6 +96,7 @@ class Options:
     exclude: re.Pattern[str] | None = None
     layouts: ByPattern = ()
     renames: ByPattern = ()
+    by_value: bool = False
     keys: tuple[str, ...] = ()
     ignored: Ignores = ()
     attempt: int | None = None
@@ -125,6 +126,7 @@ class Options:
         exclude: Any = None,
         layout: Any = None,
         rename: Any = None,
+        by_value: bool = False,
         keys: Any = None,
         ignore: Any = None,
         attempt: int | None = None,
@@ -137,6 +139,10 @@ class Options:
         bounds = None if rtol is None and atol is None else (_tolerance(rtol or 0), _tolerance(atol or 0))
         if exact and (bounds or tolerance):
             raise EasyDebugError("--exact allows no tolerance; leave out one of them")
+        if by_value and rename:
+            raise EasyDebugError(
+                "--by-value does not go by names, so --rename would do nothing; leave out one of them"
+            )
         if workers is not None and workers < 1:
             raise EasyDebugError(f"--workers {workers} is too few; give 1 or more")
         options = cls(
@@ -150,6 +156,7 @@ class Options:
             exclude=optional_pattern(exclude),
             layouts=_by_pattern(layout, "--layout PATTERN=LAYOUT", parse_layout),
             renames=_by_pattern(rename, "--rename PATTERN=NAME", str),
+            by_value=by_value,
             keys=(keys,) if isinstance(keys, str) else tuple(map(str, keys or ())),
             ignored=_ignores(ignore),
             attempt=attempt,

@@ -85,6 +85,11 @@ def _against_baseline(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rename", metavar="PATTERN=NAME", action="append", help="replace this in the source's names"
     )
+    parser.add_argument(
+        "--by-value",
+        action="store_true",
+        help="pair the weights of two code bases by their values, not their names",
+    )
 
 
 def _add_verify(commands: Any) -> None:
@@ -175,6 +180,11 @@ def _add_run(commands: Any) -> None:
         "--inside-compiled",
         action="store_true",
         help="record modules inside torch.compile too; this changes what is fused",
+    )
+    parser.add_argument(
+        "--repeatable",
+        action="store_true",
+        help="change the job so that runs can be compared: no dropout, deterministic kernels, all generators seeded",
     )
     parser.add_argument("--no-collectives", action="store_true", help="do not log collectives")
     parser.add_argument("--no-check", action="store_true", help="do not print the verdict when the job ends")

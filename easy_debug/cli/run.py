@@ -53,6 +53,7 @@ def prepare(arguments: argparse.Namespace) -> Callable[[], int]:
         arguments.ops,
         not arguments.no_collectives,
         arguments.inside_compiled,
+        arguments.repeatable,
     )
     farewell = Farewell(wants_verdict=not arguments.no_check)
     _set_environment(arguments)

@@ -13,7 +13,18 @@ from easy_debug.replay.recorded.steps import Steps
 from easy_debug.store.runs.run import open_run
 
 DTYPES = ("float32", "float64", "same")
-_FLAGS = ("steps", "include", "exclude", "layout", "rename", "tolerance", "ignore", "strict", "attempt")
+_FLAGS = (
+    "steps",
+    "include",
+    "exclude",
+    "layout",
+    "rename",
+    "by_value",
+    "tolerance",
+    "ignore",
+    "strict",
+    "attempt",
+)
 
 
 def outside_run(path: Any, run: str, flag: str) -> str:

@@ -27,7 +27,7 @@ from easy_debug.replay.model_replay import ModelReplay
 from easy_debug.replay.recorded.model_step import ModelStep
 from easy_debug.replay.recorded.steps import Step, is_whole
 from easy_debug.replay.referee import Doubt
-from easy_debug.replay.reference import matching
+from easy_debug.replay.reference import by_value, matching
 from easy_debug.replay.reference.model import Reference
 from easy_debug.replay.reference.optimizer import optimizers_of
 from easy_debug.replay.request import Request
@@ -61,10 +61,16 @@ class _Verification:
         self._overflowed: dict[int, None] = {}
         self._has_gone_back = False
         # All are paired first, as a reference takes its model's weights away.
-        found = matching.pair(request.firsts, models)
+        found = matching.pair(self._paired_by_value() if request.options.by_value else request.firsts, models)
         self._replays = {recorded: self._new_replay(model) for recorded, model in found.items()}
         for reference in self._references.values() if request.owns_models else ():
             reference.free_original()
+
+    def _paired_by_value(self) -> list[ModelStep]:
+        translation = by_value.translation(self._steps, self._models.values())
+        self._steps.translate(translation)
+        self.outcome.weight_map = translation.weights.describe()
+        return self._steps.first_of_each_model()
 
     def _new_replay(self, model: Module | None) -> ModelReplay | None:
         if model is None:

@@ -68,6 +68,11 @@ class Report:
             for code, status, reason, _ in self._outcome.checks
         ]
 
+    @property
+    def map(self) -> dict[str, str]:
+        """Under `by_value`, what each weight is made of on the other side."""
+        return dict(self._outcome.weight_map)
+
     def assert_ok(self) -> None:
         """Raise AssertionError with the report's text, unless the verdict is identical or close."""
         __tracebackhide__ = True
@@ -99,6 +104,7 @@ class Report:
             "first_inexact": outcome.inexact,
             "notes": text.notes(outcome),
             "checks": self.checks,
+            "map": self.map,
             "summary": text.summary(outcome, self._findings),
             "filters": {flag: _as_json(given) for flag, given in outcome.filters.items()},
         }

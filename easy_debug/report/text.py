@@ -12,7 +12,7 @@ from easy_debug.analysis.findings.outcome import Outcome, Status, Verdict
 from easy_debug.analysis.options import as_flags
 from easy_debug.base.text import count, escape, shorten, some
 from easy_debug.report.finding_view import FindingView
-from easy_debug.report.wording import budgets, training
+from easy_debug.report.wording import budgets, training, weight_map
 
 _COLOURS = {Verdict.IDENTICAL: "32", Verdict.CLOSE: "32", Verdict.DIFFERENT: "31", Verdict.INCONCLUSIVE: "33"}
 _SHOWN_WARNINGS, _SHOWN_SUSPICIONS, _SHOWN_CODES, _SHOWN_FAULTS = 5, 3, 7, 3
@@ -210,7 +210,14 @@ def _body(outcome: Outcome, findings: Findings, detailed: bool) -> Iterator[str]
     # Without a finding, the first of these is the summary.
     unjudged = outcome.unjudged if findings else outcome.unjudged[1:]
     yield from _warnings([*unjudged, *outcome.warnings], detailed)
-    yield from ("", *notes(outcome), *ledger(outcome), *skipped(outcome), footer(outcome))
+    yield from (
+        "",
+        *weight_map.lines(outcome.weight_map, detailed),
+        *notes(outcome),
+        *ledger(outcome),
+        *skipped(outcome),
+        footer(outcome),
+    )
 
 
 def render(outcome: Outcome, findings: Findings, detailed: bool = False, colour: bool = False) -> str:

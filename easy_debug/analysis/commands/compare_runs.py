@@ -22,6 +22,7 @@ from easy_debug.analysis.matching.pair import Pair, errors_of
 from easy_debug.analysis.matching.runs import Aligner
 from easy_debug.analysis.matching.step_of_one_run import Side
 from easy_debug.analysis.matching.step_offset import step_offset
+from easy_debug.analysis.matching.two_code_bases import translation
 from easy_debug.analysis.matching.unread_tokens import UnreadTokens
 from easy_debug.analysis.matching.unused_weights import NEVER_USED, UnusedWeights, Weight
 from easy_debug.analysis.measuring import common_factor
@@ -154,6 +155,8 @@ class _RunComparison:
 
         self.folding = None if noise else folding(open_runs, self.steps)
         self.source, self.baseline = open_runs()
+        if options.by_value and self.steps:
+            self.baseline.translation = translation(open_runs(), self.steps, self.outcome)
         if self.folding:
             self.steps = self.steps[:1]
             self.shown_steps = sorted({*self.folding.steps[0], *self.folding.steps[1]})

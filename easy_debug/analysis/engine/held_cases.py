@@ -91,6 +91,6 @@ class HeldCases:
             return [*self._after_difference(pair), case]
         if self._held and pair.standing is Standing.FIRM:
             self._after_agreement(pair)
-        if pair.role is Role.INPUT and pair.sides and pair.sides[0].guessed:
+        if pair.role is Role.INPUT and pair.sides and pair.sides[1].translation:
             self._inputs.add(_signature(pair))
         return [case]

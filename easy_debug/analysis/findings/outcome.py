@@ -94,6 +94,8 @@ class Outcome:
     has_many_ranks: bool = False
     scope: str = ""
     notes: list[str] = field(default_factory=list)
+    # Under --by-value, what each weight is made of on the other side.
+    weight_map: Mapping[str, str] = field(default_factory=dict)
     charts: Charts = field(default_factory=Charts)
 
     def warn(self, message: str) -> None:

@@ -25,4 +25,8 @@ def call_differences(pair: Pair) -> dict[str, tuple[object, object]]:
     if not is_known or (a.arguments, a.eval_mode) == (b.arguments, b.eval_mode):
         return {}
     source, baseline = _plain(a), _plain(b)
+    # Other code has other arguments, and inference another mode. Where nothing is drawn, those say little.
+    if any(side.translation or side.only_infers for side in pair.sides or ()):
+        may_matter = a.modal or any(side.facts.draws for side in pair.sides or ())
+        source = {"mode": source["mode"]} if may_matter else {}
     return {name: (value, baseline[name]) for name, value in source.items() if baseline.get(name, value) != value}

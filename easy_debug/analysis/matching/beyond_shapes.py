@@ -10,7 +10,7 @@ from easy_debug.analysis.matching.by_token import ByToken
 from easy_debug.analysis.matching.experts import Mixture
 from easy_debug.analysis.matching.in_mixtures import InMixtures
 from easy_debug.analysis.matching.layout_choice import Fitter
-from easy_debug.analysis.matching.pair import Pair
+from easy_debug.analysis.matching.pair import Pair, Standing
 from easy_debug.analysis.matching.step_of_one_run import BothLeaves, Sides
 from easy_debug.analysis.matching.step_tokens import StepTokens
 from easy_debug.analysis.matching.without_padding import WithoutPadding
@@ -56,6 +56,11 @@ class BeyondShapes:
         """Take every pair of the step, in order."""
         if self._in_mixtures:
             self._in_mixtures.finish(pair)
+        translation = self._sides[1].translation
+        if translation and pair.role.traits.of_call and pair.site.name in translation.modules.guessed:
+            pair.standing = Standing.GUESSED
+            if pair.role not in (Role.INPUT, Role.OUTPUT):
+                pair.left_out = "its counterpart in the other code base is a guess"
         if self.tokens.has_ids and not (pair.tasks or pair.left_out or pair.lone):
             is_by_token = any(stream.stream.lane == pair.site.lane for stream in self.tokens.by_token)
             pair.left_out = descriptions.why_needless(pair, is_by_token)

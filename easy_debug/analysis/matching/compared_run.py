@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Collection, Hashable
 
+from easy_debug.analysis.by_value.translation import Translation
 from easy_debug.analysis.matching.step_of_one_run import Side
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.timeline import completeness, endings
@@ -36,6 +37,8 @@ class ComparedRun:
         self.present = {rank for rank in run.ranks if selects(self.ranks, rank)}
         self.first_step = min(run.steps, default=0) + offset
         self._stopped = {rank: step + offset for rank, step in endings.stopped_at(run, self.attempt).items()}
+        # Under --by-value, what gives the baseline's records the source's names.
+        self.translation: Translation | None = None
         # The `ranks` arguments of the records so far. None stands for all ranks.
         self._meant_for: set[str | None] = set()
 
@@ -54,6 +57,8 @@ class ComparedRun:
             self._meant_for.update([record.ranks for record in records])
             if self.is_renamed:
                 _refuse_collisions(records, self._options)
+        if self.translation:
+            writers = [(index, self.translation.records(index, records)) for index, records in writers]
         is_cut_short = any(last <= step for last in self._stopped.values())
         return Side(
             by_site(writers, self._options.renamed if self.is_renamed else str),
@@ -62,6 +67,7 @@ class ComparedRun:
             self.facts,
             self._optimizers,
             step in self.skipped,
+            translation=self.translation,
         )
 
     def wanted(self, ranks: Collection[int]) -> set[int]:

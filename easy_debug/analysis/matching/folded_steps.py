@@ -95,7 +95,7 @@ def _infers_alike(run: ComparedRun, steps: list[int], first: Side) -> dict[int, 
 
 
 def _unexplained(sides: Sides) -> int:
-    tokens = StepTokens(sides, are_alike=False, may_reroute=True)
+    tokens = StepTokens(sides, are_alike=False, is_forced=True)
     return sum(stream.alignment.pairing.unexplained for stream in tokens.by_token)
 
 

@@ -161,7 +161,9 @@ class Aligner:
         if not is_split:
             renumber_skips(sides)
         mixtures = self._mixtures_of(sides)
-        tokens = StepTokens(sides, self.alike, may_reroute=routers_differ(mixtures, sides))
+        tokens = StepTokens(
+            sides, self.alike, is_forced=bool(baseline.translation) or routers_differ(mixtures, sides)
+        )
         self.alike = self.alike and not tokens.by_token
         self.beyond = BeyondShapes(step, sides, tokens, mixtures, self.fitter)
         self.fitter.start_step(is_batch_ordered=tokens.is_all_by_token)
@@ -280,10 +282,14 @@ class Aligner:
         for site in merge_orders([*orders, b, a]):
             both = (a.get(site, []), b.get(site, []))
             if site.role is Role.RNG and not all(stored.record.incidental for side in both for _, stored in side):
-                self.fitter.note("generator states were not compared: that takes the same layout on both sides")
+                self._note_generators(sides)
             elif site.role is not Role.RNG and self._wants(site, both):
                 yield from _lost_moments(step, site, sides, both) if site.role is Role.OPTIMIZER_STATE else ()
                 yield from self.beyond.around(site, self._fitted(step, site, sides, both))
+
+    def _note_generators(self, sides: Sides) -> None:
+        if not self.beyond.tokens.by_token or any(side.facts.draws for side in sides):
+            self.fitter.note("generator states were not compared: that takes the same layout on both sides")
 
     def _fitted(self, step: int, site: Site, sides: Sides, both: BothRecords) -> Iterator[Pair]:
         if pair := _whole_record_pair(step, site, both):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from easy_debug.analysis.by_value.translation import Translation
 from easy_debug.analysis.findings.evidence import Which
 from easy_debug.analysis.resharding.recipes import BatchOrder, Cell, CommonOrder
 from easy_debug.analysis.timeline.order import ByRank, match_calls, order_of
@@ -78,8 +79,8 @@ class Side:
     is_skipped: bool = False
     # Whether it has only forward passes, and the other side trains.
     only_infers: bool = False
-    # Under --by-value, the modules whose counterparts are only likely.
-    guessed: frozenset[str] = frozenset()
+    # Under --by-value, what has given the baseline the source's names.
+    translation: Translation | None = None
     topology: Topology = field(init=False)
     # The batch size of each cell, and how the cells' rows make the whole batch.
     rows: dict[Cell, int] = field(default_factory=dict)

@@ -114,11 +114,12 @@ class InBatches(NamedTuple):
 class StepTokens:
     """Where both sides were given the same, nothing is read before a value differs."""
 
-    def __init__(self, sides: Sides, are_alike: bool, may_reroute: bool):
-        self._sides, self._are_alike, self._may_reroute = sides, are_alike, may_reroute
+    def __init__(self, sides: Sides, are_alike: bool, is_forced: bool):
+        """With `is_forced`, even plain rows are compared token by token."""
+        self._sides, self._are_alike, self._is_forced = sides, are_alike, is_forced
         inputs = list(map(given, sides))
         self.has_ids = all(inputs)
-        self._are_same = are_alike and inputs[0] == inputs[1] and not may_reroute
+        self._are_same = are_alike and inputs[0] == inputs[1] and not is_forced
         self.by_token = [] if self._are_same else [each for each in self._streams if each.is_by_token]
         for stream in self.by_token:
             for side, calls in zip(sides, stream.calls):
@@ -140,7 +141,7 @@ class StepTokens:
             with contextlib.suppress(NoValueError, DamagedError):
                 if alignment := _aligned(self._sides, calls):
                     is_plain = self._are_same or (
-                        _fits_by_shape(alignment, self._are_alike) and not self._may_reroute
+                        _fits_by_shape(alignment, self._are_alike) and not self._is_forced
                     )
                     streams.append(AlignedStream(stream, alignment, not is_plain, calls))
         return streams

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from easy_debug.analysis.by_value.translation import Translation
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.matching.step_of_one_run import Side, Sides
 from easy_debug.schema.leaf import Leaf
@@ -47,6 +48,15 @@ def _is_same_call(pair: Pair) -> bool:
     return (stored.source_text, stored.record.callers) == (other.source_text, other.record.callers)
 
 
+def _is_untranslated(pair: Pair, translation: Translation) -> bool:
+    """A paired weight, its gradient and the model's own outputs must be on both sides, and must fit."""
+    role, name = pair.role, pair.site.name
+    if role in (Role.PARAM, Role.GRAD):
+        return not translation.has(role, name)
+    is_inner = role.traits.of_call and (bool(name) or pair.lacking is not None)
+    return is_inner or role.traits.model_state or role in (Role.OPTIMIZER, Role.LOCAL_GRAD)
+
+
 class Supplements:
     """Of one step."""
 
@@ -65,6 +75,8 @@ class Supplements:
         role, (source, baseline) = pair.role, self._sides
         if pair.lacking is not None and (reason := self._why_lacking(pair, self._sides[pair.lacking])):
             return reason
+        if baseline.translation and not pair.tasks and _is_untranslated(pair, baseline.translation):
+            return "it has no counterpart in the other code base"
         if (role, pair.site.name) in self._discarded:
             return "it overflowed in a step that both loss scalers skipped"
         if role is Role.OPTIMIZER_STATE and source.optimizers != baseline.optimizers:

@@ -9,6 +9,7 @@ from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.matching import tied_weights
 from easy_debug.analysis.matching.columns import Column, ColumnPair, cells_to_measure, paired_columns
 from easy_debug.analysis.matching.key_names import Leaves, Names, renamed
+from easy_debug.analysis.matching.keys_by_value import translated
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.matching.saved_outputs import are_outputs
 from easy_debug.analysis.measuring.measure_pair import Task
@@ -93,6 +94,8 @@ def _alike(a: Any, b: Any, outcome: Outcome) -> tuple[Any, Any]:
 
 
 def _stored(path: str, value: Any) -> StoredLeaf:
+    if isinstance(value, StoredLeaf):
+        return value
     if not isinstance(value, Dense):
         return StoredLeaf(scalar_leaf(path, value), None, value=value)
     leaf = tensor_leaf(path, value)
@@ -184,8 +187,9 @@ def _say_what_keys_show(pairs: list[Pair], sides: list[Leaves], outcome: Outcome
 
 def pair_trees(source: Any, baseline: Any, options: Options, outcome: Outcome) -> list[Pair]:
     a, b = (tied_weights.with_noted_aliases(named_leaves(tree)) for tree in _alike(source, baseline, outcome))
-    names = Names([renamed(a, options), b], options)
-    names.remove_prefixes(outcome)
+    names = Names([renamed(a, options), translated(a, b, outcome) if options.by_value else b], options)
+    if not options.by_value:
+        names.remove_prefixes(outcome)
     aliases = tied_weights.settle(names.sides)
     every = merge_orders(names.sides[::-1])
     chosen = names.chosen(every)
@@ -196,7 +200,9 @@ def pair_trees(source: Any, baseline: Any, options: Options, outcome: Outcome) -
     for which, name, kept in aliases:
         if name in chosen:
             outcome.warn(f"{name} is an alias of {kept}, which the {which.noun}'s safetensors holds in its place")
-    is_chain = all(are_outputs(value for _, value in side.values()) for side in names.sides)
+    is_chain = not options.by_value and all(
+        are_outputs(value for _, value in side.values()) for side in names.sides
+    )
     pairs = [_pair(name, names.sides[0], names.sides[1], options, not is_chain) for name in chosen]
     if is_chain and len(pairs) > 1:
         outcome.notes.append(

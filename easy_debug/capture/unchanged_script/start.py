@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from easy_debug.capture.runtime.imports import when_imported
+from easy_debug.capture.unchanged_script.repeatable import make_repeatable
 from easy_debug.ranks import identity
 from easy_debug.schema.roles import Phases
 
@@ -26,6 +27,7 @@ class Request:
     ops: bool
     collectives: bool
     inside_compiled: bool = False
+    repeatable: bool = False
     in_child: bool = False
     # In a subprocess, the variables that told the script's own rank.
     parents_rank: tuple[str, ...] | None = None
@@ -51,6 +53,8 @@ def start(request: Request) -> _InChildren:
     # A child may be started both by our `sitecustomize` and by its own command. The later one knows more.
     while _cancel:
         _cancel.pop()()
+    if request.repeatable and not any(earlier.repeatable for earlier in _requests):
+        make_repeatable()
     if _discovery is None:
         _cancel.append(when_imported("torch", functools.partial(_watch_guarded, request)))
     _requests.append(request)

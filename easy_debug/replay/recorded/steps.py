@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from easy_debug.analysis.by_value.translation import Translation
 from easy_debug.analysis.laws.ledger import Ledger, Update
 from easy_debug.analysis.laws.process_step import ProcessStep
 from easy_debug.analysis.matching.compared_run import chosen_attempt
@@ -60,6 +61,20 @@ class Steps:
         self._models = RecordedModels(options, run.world_size)
         self.repeated: list[int] = []
         self._mixing = Mixing(run)
+        self._translation: Translation | None = None
+
+    def first_writers(self) -> Writers:
+        """Return the run's first step, whatever steps are to be verified."""
+        first = self.run.steps_with_extras[0]
+        return list(StepReader(self.run, [first], None, self.attempt).read(first))
+
+    def translate(self, translation: Translation) -> None:
+        """From here on, records have the reference's names and shapes."""
+        self._translation, self._models = translation, RecordedModels(self._options, self.run.world_size)
+
+    def _translated(self, writers: Writers) -> Writers:
+        by = self._translation
+        return [(index, by.records(index, records)) for index, records in writers] if by else writers
 
     def first_of_each_model(self) -> list[ModelStep]:
         """Return the first step that can be replayed. Training goes before evaluation."""
@@ -86,7 +101,7 @@ class Steps:
             for each in (number, number + 1):
                 if each in recorded and each not in ahead:
                     writers = [writer for writer in reader.read_with_updates(each) if writer[0].worker is None]
-                    ahead[each] = writers, self._models.steps(each, writers)
+                    ahead[each] = writers, self._models.steps(each, self._translated(writers))
             own, models = ahead.pop(number)
             for model in models:
                 model.mixing, model.routing = (

@@ -62,7 +62,7 @@ class Interception:
         """A model that shares no name with the run's may only prepare the data. One that does, is meant."""
         if (self._trained and not torch.is_grad_enabled()) or _is_lazy(model):
             return False
-        is_meant = any(matching.overlap(step, model) for step in self._wanted)
+        is_meant = any(step.model.options.by_value or matching.overlap(step, model) for step in self._wanted)
         return is_meant and (not self._needs_optimizer or _has_optimizer(model))
 
     def stop_if_called(self, *arguments: Any) -> None:

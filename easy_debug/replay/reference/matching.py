@@ -70,6 +70,6 @@ def pair(steps: Sequence[ModelStep], models: Mapping[str, Module]) -> dict[Recor
         unlike = differences(step, shapes_of(ModelTree(nearest)))
         raise EasyDebugError(
             f"the reference is another model than the run's: {some(unlike, 3)}. "
-            "Build the same model, or map the run's names with --rename."
+            "Build the same model, map the run's names with --rename, or pass --by-value."
         )
     return found
