@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from msgspec import Struct, field
@@ -32,6 +33,16 @@ class Site(NamedTuple):
 def is_inside(name: str, module: str) -> bool:
     """Whether a name lies under a module's. The whole model's name is empty."""
     return name.startswith(f"{module}.") if module else bool(name)
+
+
+def parent_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def ancestors_of(name: str) -> Iterator[str]:
+    """Yield the modules around a name, from the innermost to the whole model."""
+    while name:
+        yield (name := parent_of(name))
 
 
 class SourceLine(NamedTuple):

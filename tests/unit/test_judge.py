@@ -317,10 +317,10 @@ NEEDS = {
 }
 
 
-# A replay is needed for this one. tests/test_verify.py has its case.
+# These need a replay, or a router. tests/test_verify.py and tests/test_experts.py have their cases.
 @pytest.mark.parametrize(
     "allowance",
-    [each for each in Allowance if each is not Allowance.OWN_ROUNDING],
+    [each for each in Allowance if each not in (Allowance.OWN_ROUNDING, Allowance.REROUTED)],
     ids=lambda allowance: allowance.name,
 )
 def test_each_allowance_is_needed(allowance, monkeypatch):

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from easy_debug.analysis.by_value.lines import COLUMNS, ROWS
 from easy_debug.analysis.by_value.origins import Origin
-from easy_debug.analysis.by_value.weights import WeightMap, by_module, module_of
+from easy_debug.analysis.by_value.weights import WeightMap, by_module
 from easy_debug.schema.leaf import Leaf
-from easy_debug.schema.record import Record, is_inside
+from easy_debug.schema.record import Record, ancestors_of, is_inside, parent_of
 from easy_debug.schema.roles import Role
+from easy_debug.tensors import dtypes
 
 # The inputs of counterparts have about the same size, even if the ranks' batches are others.
 _MOST_GAP = 0.1
@@ -57,16 +58,11 @@ class Counterpart(NamedTuple):
     origin: Origin | None = None
 
 
-def _ancestors(name: str) -> Iterator[str]:
-    while name:
-        yield (name := module_of(name))
-
-
 def _containers(keys: dict[str, set[str]]) -> dict[frozenset[str], str]:
     """Take what each weight stands for. Return the innermost module around each set of them."""
     under: dict[str, set[str]] = {}
     for name, own in keys.items():
-        for module in _ancestors(name):
+        for module in ancestors_of(name):
             under.setdefault(module, set()).update(own)
     return {frozenset(under[module]): module for module in sorted(under, key=len)}
 
@@ -78,7 +74,7 @@ class ModuleMap:
         self._weights, self._calls = weights, calls
         self._held = by_module(weights.target), by_module(weights.other)
         self._parents = [
-            {module_of(name) for name in (*held, *own) if name} for held, own in zip(self._held, calls)
+            {parent_of(name) for name in (*held, *own) if name} for held, own in zip(self._held, calls)
         ]
         self.inputs: dict[str, Counterpart] = {}
         self.outputs: dict[str, Counterpart] = {}
@@ -107,8 +103,8 @@ class ModuleMap:
         return dict(sorted(pairs.items(), key=lambda pair: -pair[0].count("."))) | {"": ""}
 
     def _inside(self, side: int, module: str) -> list[str]:
-        """Return the weights under a module, in the order in which they are used, as far as both sides tell."""
-        order = {name: number for number, name in enumerate(self._calls[side])} if all(self._calls) else {}
+        """Return the weights under a module, in the order in which they are used, or else were made."""
+        order = {name: number for number, name in enumerate(self._calls[side])}
         held = [name for name in self._held[side] if name == module or is_inside(name, module)]
         return [
             name
@@ -133,7 +129,7 @@ class ModuleMap:
         if not origins or len(matrices) > 1 or module in self._parents[0] or not module:
             return
         origin = (matrices or origins)[0]
-        others = [module_of(piece.name) for piece in origin.pieces]
+        others = [parent_of(piece.name) for piece in origin.pieces]
         if any(other in self._parents[1] or not other for other in others):
             return
         used = {piece.name for each in origins for piece in each.pieces}
@@ -189,5 +185,5 @@ class ModuleMap:
 
 
 def _are_alike(a: Leaf, b: Leaf) -> bool:
-    is_float = [leaf.dtype.startswith(("float", "bfloat")) for leaf in (a, b)]
+    is_float = [bool(dtypes.noise(leaf.dtype)) for leaf in (a, b)]
     return is_float[0] == is_float[1] and (a.shape[-1:] == b.shape[-1:] or not is_float[0])

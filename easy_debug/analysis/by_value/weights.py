@@ -10,19 +10,16 @@ import numpy as np
 from easy_debug.analysis.by_value.lines import COLUMNS, ROWS, Lines, lines_of
 from easy_debug.analysis.by_value.origins import Origin, Piece, Shape
 from easy_debug.analysis.resharding.assembly import Assembly, Whole
+from easy_debug.schema.record import parent_of
 
 # Shorter lines are equal by chance.
 _SHORTEST_LINE = 4
 
 
-def module_of(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
 def by_module(names: Iterable[str]) -> dict[str, list[str]]:
     modules: dict[str, list[str]] = {}
     for name in names:
-        modules.setdefault(module_of(name), []).append(name)
+        modules.setdefault(parent_of(name), []).append(name)
     return modules
 
 
@@ -55,7 +52,13 @@ class _LineIndex:
         anchors = known[np.maximum(np.searchsorted(known, places, "right") - 1, 0)]
         found = self._order[at[anchors]]
         guessed = found + places - anchors
-        return np.where(self.group_of(guessed) == self.group_of(found), guessed, -1)
+        guessed = np.where(self.group_of(guessed) == self.group_of(found), guessed, -1)
+        # Among permuted lines, it is one of those that are left over instead.
+        taken, unknown = guessed[known], np.setdiff1d(places, known)
+        if len(unknown) and np.isin(guessed[unknown], [-1, *taken]).any() and np.ptp(taken) < len(hashes):
+            holes = np.setdiff1d(np.arange(taken.min(), taken.max()), taken)
+            guessed[unknown[: len(holes)]] = holes[: len(unknown)]
+        return guessed
 
 
 class WeightMap:
@@ -118,7 +121,7 @@ class WeightMap:
         return None
 
     def _vectors_beside(self, name: str, shape: Shape) -> list[str]:
-        names = self._siblings[1][module_of(name)]
+        names = self._siblings[1][parent_of(name)]
         return [each for each in names if each != name and self.other[each].shape == shape]
 
     def _add_siblings(self, name: str, origin: Origin) -> None:
@@ -126,10 +129,10 @@ class WeightMap:
         shape = self.target[name].shape
         vectors = [
             each
-            for each in self._siblings[0][module_of(name)]
+            for each in self._siblings[0][parent_of(name)]
             if len(self.target[each].shape) == 1 and each != name
         ]
-        is_only = len(vectors) == 1 and len(self._siblings[0][module_of(name)]) == 2 and module_of(name)
+        is_only = len(vectors) == 1 and len(self._siblings[0][parent_of(name)]) == 2 and parent_of(name)
         if not is_only or vectors[0] in self.origins or len(shape) > 2 and not origin.keeps_lines:
             return
         own = self.target[vectors[0]].shape

@@ -43,6 +43,7 @@ from easy_debug.tensors.difference import Difference
 _OFF_THE_MEAN = (
     "it is off the mean of the ranks' values, as unequal weights would make it; see --tolerance and --exclude"
 )
+_REPEATS = "it sums up batches of which one side repeats sequences"
 
 
 def _measure(pairs: list[Pair], run_tasks: Mapper) -> None:
@@ -195,7 +196,7 @@ class _RunComparison:
         )
         self.replicas.begin_step(step, (source, baseline))
         pairs = self.aligner.pairs(step, source, baseline)
-        self.inferences.take(step, self.aligner.beyond.tokens)
+        self.inferences.take(step, self.aligner.beyond)
         self.unread.start_step(trains=all(side.optimizers for side in (source, baseline)))
         _measure(pairs, run_tasks)
         damaged = self.source.files.settle(self.outcome, run_tasks) | self.baseline.files.settle(
@@ -232,7 +233,10 @@ class _RunComparison:
         self.unread.doubt(pair)
         if pair.role is Role.RNG and not pair.trouble:
             pair.skipped = pair.skipped or self._why_generator_is_skipped(pair)
-        if _lies_among_parts(pair):
+        if pair.leeway and pair.results and (difference := _difference(pair)):
+            pair.uncertain = _REPEATS
+            pair.left_out = _REPEATS if difference.error <= pair.leeway else ""
+        elif _lies_among_parts(pair):
             pair.uncertain = _OFF_THE_MEAN
         is_payload = pair.role is Role.COLLECTIVE and pair.is_incidental
         if is_payload and self.source.offset:
@@ -342,6 +346,8 @@ class _RunComparison:
         for note in [*self.aligner.fitter.notes, *self.aligner.fitter.padded.notes(), *self.options.unmatched()]:
             outcome.warn(note)
         self.inferences.finish()
+        if self.aligner.fitter.padded.notes() or (self.folding and self.folding.trainer is not None):
+            outcome.note_inexact("what only one run has")
         self.tally.finish()
         if self.shown_steps:
             ranks, others = len(self.source.present), len(self.baseline.present)

@@ -8,7 +8,7 @@ from easy_debug.analysis.engine.compare_rule import Case
 from easy_debug.analysis.findings.tokens import LedToDifference
 from easy_debug.analysis.judging.tally import Tally
 from easy_debug.analysis.matching.pair import Pair, Standing
-from easy_debug.schema.record import is_inside
+from easy_debug.schema.record import ancestors_of, is_inside
 from easy_debug.schema.roles import Role
 
 _HARMLESS = {
@@ -33,9 +33,7 @@ class HeldCases:
         self._inputs: set[Hashable] = set()
 
     def _caller(self, name: str) -> str:
-        while name and (name := name.rpartition(".")[0]) not in self._called:
-            pass
-        return name
+        return next((module for module in ancestors_of(name) if module in self._called), "")
 
     def _is_used_by(self, module: str) -> bool:
         """Whether a module's own code was given a held value, or got it from a child."""

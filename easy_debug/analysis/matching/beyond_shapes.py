@@ -25,7 +25,7 @@ class BeyondShapes:
         self._step, self._sides, self.tokens, self._fitter = step, sides, tokens, fitter
         self._by_token = ByToken(step, sides, tokens, fitter)
         self._in_mixtures = (
-            InMixtures(step, sides, mixtures, tokens, self._by_token, fitter.options) if mixtures else None
+            InMixtures(sides, mixtures, tokens, self._by_token, fitter.options) if mixtures else None
         )
         self.without_padding = WithoutPadding(sides, tokens, fitter)
 
@@ -44,7 +44,9 @@ class BeyondShapes:
     def pair(self, site: Site, path: str, leaves: BothLeaves) -> Pair:
         """Pair whole with whole."""
         usual = functools.partial(self._usual, site, path)
-        return self._in_mixtures.pair(site, path, leaves, usual) if self._in_mixtures else usual(leaves)
+        return (
+            self._in_mixtures.pair(self._step, site, path, leaves, usual) if self._in_mixtures else usual(leaves)
+        )
 
     def around(self, site: Site, pairs: Iterator[Pair]) -> Iterator[Pair]:
         """Add to the pairs of a site those of the tokens that only one side has."""

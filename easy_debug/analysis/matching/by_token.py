@@ -20,7 +20,8 @@ from easy_debug.analysis.tokens.batch import Batch
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role
 
-_OTHER_TOKENS = "a mean or a sum is not compared where one side repeats sequences"
+# The tokens that are repeated may count so many times as much in a sum as the average one.
+_OF_REPEATS = 2.0
 # What a part of the batch may weigh in a mean.
 _SIZES: tuple[Callable[[Batch], int], ...] = (
     lambda batch: batch.targets,
@@ -54,12 +55,11 @@ class ByToken:
         found = self._tokens.in_batches(leaves) if may_need_tokens else None
         if found is None or not (found.stream.is_by_token or attention.is_mask(first.leaf)):
             return None
-        pair = Pair.of(
-            self._step, site, path, leaves[0][0].stored, first.stored, ranks=[p.rank for p in leaves[0]]
-        )
+        pair = Pair.between(self._step, site, path, leaves)
+        pair.sides = self._sides
         if site.role is Role.TOKENS and found.stream.alignment.holds_results:
             return pair  # Pairing the sequences has compared all of its tokens.
-        if self._is_attention(site, path, every):
+        if self._is_attention(site, path, every) and not pair.is_models_output:
             pair.left_out = AT_ENCLOSING
             return pair
         # What is the same in all calls may have as many rows as a batch by chance.
@@ -93,8 +93,8 @@ class ByToken:
         is_inner = site.role.traits.of_call and (site.role, site.name) != (Role.OUTPUT, stream.stream.model)
         if describes(site.role, leaf) and is_inner and (is_number(leaf) or not pair.tasks):
             pair.left_out = DESCRIBES
-        elif is_number(leaf) and stream.alignment.has_repeats:
-            pair.left_out = _OTHER_TOKENS
+        elif is_number(leaf) and stream.alignment.repeated_share:
+            pair.leeway = _OF_REPEATS * stream.alignment.repeated_share
         elif is_number(leaf):
             pair.sums_up_batch = stream.trains and site.role is Role.OUTPUT
         elif is_inner and (site.role.traits.gradient or not pair.tasks):

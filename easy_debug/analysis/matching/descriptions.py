@@ -70,7 +70,7 @@ def why_needless(pair: Pair, is_by_token: bool) -> str:
         return "the generated tokens are compared with those that the other side was given"
     records = [stored for stored in (pair.stored, pair.counterpart) if stored]
     leaves = [leaf for stored in records for leaf in stored.leaves if leaf.path == pair.leaf]
-    if not (leaves and pair.leaf and pair.role.traits.of_call):
+    if not (leaves and pair.leaf and pair.role.traits.of_call) or pair.is_models_output:
         return ""
     if any(map(attention.are_weights, leaves)):  # Only some kernels return them.
         return AT_ENCLOSING

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from easy_debug.analysis.matching.step_of_one_run import Side, Sides
 from easy_debug.analysis.resharding.recipes import Shape
-from easy_debug.schema.record import Site, is_inside
+from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.record import Site, ancestors_of, is_inside, parent_of
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.stored_record import StoredRecord
 from easy_debug.tensors import dtypes, samples
@@ -28,6 +29,10 @@ class Mixture(NamedTuple):
     size: int
     is_list: bool
 
+    def routes(self, name: str) -> bool:
+        """Whether a module is the router, or one around it that goes on to choose."""
+        return name == self.router or is_inside(self.router, name)
+
     def expert_of(self, name: str) -> str | None:
         """Return the member of the list that a module belongs to."""
         if not (self.is_list and is_inside(name, self.experts)):
@@ -35,16 +40,8 @@ class Mixture(NamedTuple):
         return f"{self.experts}.{name[len(self.experts) + 1 :].partition('.')[0]}"
 
 
-def parent(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def _ancestors(name: str) -> Iterator[str]:
-    for _ in range(_DEEPEST + 1):
-        yield name
-        if not name:
-            return
-        name = parent(name)
+def _near_ancestors(name: str) -> list[str]:
+    return [name, *ancestors_of(name)][: _DEEPEST + 1]
 
 
 def _groups(shapes: dict[str, Shape]) -> Iterator[tuple[str, int, bool, set[int]]]:
@@ -56,9 +53,9 @@ def _groups(shapes: dict[str, Shape]) -> Iterator[tuple[str, int, bool, set[int]
                 (name[match.end() :], shape)
             )
         if len(shape) == 3:
-            yield parent(name), shape[0], False, set(shape[1:])
+            yield parent_of(name), shape[0], False, set(shape[1:])
     for name, members in lists.items():
-        if all(members.get(number) == members.get(0) for number in range(len(members))):
+        if all(number in members and members[number] == members[0] for number in range(len(members))):
             yield name, len(members), True, {size for _, shape in members[0] for size in shape}
 
 
@@ -76,8 +73,8 @@ class _Model:
                     self._calls.setdefault((site.role, site.name), (place, stored))
         self._matrices: dict[str, list[tuple[str, Shape]]] = {}
         for name, shape in self.shapes.items():
-            for module in _ancestors(parent(parent(name))) if len(shape) == 2 else ():
-                self._matrices.setdefault(module, []).append((parent(name), shape))
+            for module in _near_ancestors(parent_of(parent_of(name))) if len(shape) == 2 else ():
+                self._matrices.setdefault(module, []).append((parent_of(name), shape))
 
     def _scores(self, router: str, shape: Shape) -> tuple[int, int] | None:
         """Return how many scores a module gives each vector, and the vectors' width."""
@@ -110,11 +107,11 @@ class _Model:
             for _, stored in calls
         )
 
-    def _outputs(self, name: str) -> list:
+    def _outputs(self, name: str) -> list[Leaf]:
         return self._calls[Role.OUTPUT, name][1].leaves if (Role.OUTPUT, name) in self._calls else []
 
     def mixture(self, experts: str, held: int, is_list: bool, widths: set[int]) -> Mixture | None:
-        for module in _ancestors(experts):
+        for module in _near_ancestors(experts):
             for router, shape in self._matrices.get(module, ()) if module != experts or not is_list else ():
                 scores = None if module != experts and is_inside(router, experts) else self._scores(router, shape)
                 if (

@@ -117,7 +117,9 @@ def _is_better_as_one(runs: tuple[ComparedRun, ComparedRun], steps: tuple[list[i
 def folding(open_runs: Opener, selected: list[int]) -> Folding | None:
     """Return None where the runs are to be compared step by step."""
     runs = open_runs()
-    source, baseline = ([step for step in selected if step - run.offset in set(run.run.steps)] for run in runs)
+    source, baseline = (
+        sorted({step + run.offset for step in run.run.steps}.intersection(selected)) for run in runs
+    )
     steps = source, baseline
     if not all(steps) or all(run.has_optimizer for run in runs):
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.matching import lone_tokens
-from easy_debug.analysis.matching.step_tokens import StepTokens
+from easy_debug.analysis.matching.beyond_shapes import BeyondShapes
 from easy_debug.base.text import count
 
 # With more than this share of a step's tokens left out, too little was compared to call the runs close.
@@ -15,9 +15,12 @@ class Inferences:
     def __init__(self, outcome: Outcome):
         self._outcome = outcome
         self._tokens = self._rerouted = 0
+        self._has_left_padding = False
         self._traits: tuple[dict[str, None], dict[str, None]] = {}, {}
 
-    def take(self, step: int, tokens: StepTokens) -> None:
+    def take(self, step: int, beyond: BeyondShapes) -> None:
+        tokens = beyond.tokens
+        self._has_left_padding |= beyond.without_padding.has_left_out
         for stream in tokens.by_token:
             pairs = stream.alignment.pairs
             rerouted = len(pairs) - int(pairs.is_kept.sum())
@@ -36,6 +39,11 @@ class Inferences:
             self._outcome.note_inexact("the tokens that only one side has", step)
 
     def finish(self) -> None:
+        """Runs of which something was left out are close at best."""
+        if self._has_left_padding:
+            self._outcome.notes.append("the slots that a mask marks as padding were left out")
+        if self._has_left_padding or any(self._traits):
+            self._outcome.note_inexact("the arrangement of the batch")
         if self._tokens:
             nouns = zip(("source", "baseline"), self._traits)
             sides = "; ".join(f"the {noun} is {' and '.join(traits)}" for noun, traits in nouns if traits)
@@ -44,5 +52,5 @@ class Inferences:
             )
         if self._rerouted:
             self._outcome.warn(
-                f"{count(self._rerouted, 'token')} went to other experts at near-ties, and were left out from there on"
+                f"{count(self._rerouted, 'token')} went to other experts at near-ties; such a token is left out from there on"
             )

@@ -28,12 +28,13 @@ def translated(source: Leaves, baseline: Leaves, outcome: Outcome) -> Leaves:
     outcome.weight_map = found.describe()
     outcome.note_inexact("the keys")
     left = set(found.only_in_other())
-    leaves = {
+    rest = {
         f"{name} of the baseline" if name in found.origins else name: leaf
         for name, leaf in baseline.items()
         if name not in found.other or name in left
     }
+    leaves = {}
     for name, origin in found.origins.items():
         parts = [others[piece.name] for piece in origin.pieces]
         leaves[name] = source[name][0], parts[0].value if origin.is_plain else made(origin, parts, name)
-    return leaves
+    return leaves | rest

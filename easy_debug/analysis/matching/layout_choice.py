@@ -219,9 +219,7 @@ class Fitter:
     def pair(
         self, step: int, site: Site, path: str, sides: Sides, leaves: BothLeaves, weights: Sequence[Weights] = ()
     ) -> Pair:
-        pair = Pair.of(
-            step, site, path, leaves[0][0].stored, leaves[1][0].stored, ranks=[p.rank for p in leaves[0]]
-        )
+        pair = Pair.between(step, site, path, leaves)
         if self._is_local(site, path, leaves):
             pair.skipped = "local to each rank, so not compared across layouts"
             return pair

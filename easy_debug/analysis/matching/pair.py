@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from easy_debug.analysis.findings.evidence import Evidence, TypesDiffer, Which
 from easy_debug.analysis.findings.tokens import LoneTokens, WorstToken
-from easy_debug.analysis.matching.step_of_one_run import Origins, Sides
+from easy_debug.analysis.matching.step_of_one_run import BothLeaves, Origins, Sides
 from easy_debug.analysis.measuring.measure_pair import Result, Task
 from easy_debug.analysis.resharding.assembly import Fit
 from easy_debug.analysis.resharding.recipes import Recipe
@@ -54,6 +54,8 @@ class Pair:
     standing: Standing = Standing.FIRM
     # Whether it is one number for a whole batch, whose parts may add up in a way that is not known.
     sums_up_batch: bool = False
+    # The relative error up to which it is left out, as one side repeats sequences. Beyond that it cannot be judged.
+    leeway: float = 0.0
     # The relative error that tokens which went to other experts may have left in it.
     rerouted: float = 0.0
     # Gives the token of an element, from the fit that held and the element's index.
@@ -86,6 +88,16 @@ class Pair:
             next(iter(records[1:]), None),
             max(map(_arithmetic, records)),
         )
+
+    @classmethod
+    def between(cls, step: int, site: Site, leaf: str, leaves: BothLeaves) -> Pair:
+        source, baseline = leaves
+        return cls.of(step, site, leaf, source[0].stored, baseline[0].stored, ranks=(each.rank for each in source))
+
+    @property
+    def is_models_output(self) -> bool:
+        """Nothing encloses it and nothing follows it, so nothing else can be judged in its place."""
+        return self.role is Role.OUTPUT and any(self.site.name in side.models for side in self.sides or ())
 
     @property
     def role(self) -> Role:

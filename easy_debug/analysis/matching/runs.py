@@ -170,8 +170,9 @@ class Aligner:
         self._supplements = Supplements(sides, self.alike)
         pairs = list(self._rank_by_rank(step, sides) if self.alike else self._whole_by_whole(step, sides))
         for pair in pairs:
+            pair.sides = sides
             self.beyond.finish(pair)
-            pair.left_out, pair.sides = pair.left_out or self._supplements.why_left_out(pair), sides
+            pair.left_out = pair.left_out or self._supplements.why_left_out(pair)
         return pairs
 
     def _mixtures_of(self, sides: Sides) -> list[Mixture]:
@@ -286,6 +287,8 @@ class Aligner:
             elif site.role is not Role.RNG and self._wants(site, both):
                 yield from _lost_moments(step, site, sides, both) if site.role is Role.OPTIMIZER_STATE else ()
                 yield from self.beyond.around(site, self._fitted(step, site, sides, both))
+            else:  # Whatever the filters admit is compared only for the tokens that pair.
+                yield from self.beyond.around(site, iter(()))
 
     def _note_generators(self, sides: Sides) -> None:
         if not self.beyond.tokens.by_token or any(side.facts.draws for side in sides):

@@ -98,6 +98,12 @@ class Side:
     def _gathered_sites(self) -> dict[int, Site]:
         return {id(stored.record): site for site, records in self.gathered.items() for _, stored in records}
 
+    @functools.cached_property
+    def models(self) -> set[str]:
+        """The names of the whole models that were called."""
+        records = (item for of_rank in self.by_rank.values() for item in of_rank.items())
+        return {site.name for site, stored in records if stored.record.is_model_input}
+
     def origins(self, index: Index) -> Origins:
         """Ask once the step's records have been paired."""
         if index not in self._origins:

@@ -122,7 +122,8 @@ class TokenFits:
         number, (first, *_) = next(iter(pieces[Which.BASELINE].items()))
         batch = pairs.sides[Which.BASELINE].batches[number]
         labels = [leaf.signature for leaf in batch.calls[0].entry.leaves if leaf.path in batch.labels]
-        if all(attention.is_mask(placed.leaf) for side in pieces for own in side.values() for placed in own):
+        leaves = (placed.leaf for side in pieces for own in side.values() for placed in own)
+        if all(map(attention.is_mask, leaves)) and not pair.is_models_output:
             aspect, fits = Aspect.VISIBLE, self._of_masks(pair, pairs, pieces)
         elif pair.role is Role.INPUT and first.leaf.signature in labels and first.leaf.path in batch.labels:
             aspect, fits = Aspect.LABELS, self.of(pair.site, pair.leaf, pairs, pieces, lambda _: LABELS)

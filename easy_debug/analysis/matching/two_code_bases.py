@@ -34,7 +34,11 @@ def translation(runs: tuple[ComparedRun, ComparedRun], steps: list[int], outcome
         trained = {record.name for _, records in writers for record in records if record.role is Role.PARAM}
         if names := [name for name in names if name in trained]:
             lone.append(f"only the {which.noun} has the values of {some(names, 5)}")
-    # Weights that both sides lack may be one that was converted wrongly, and only outputs can show that.
     for text in lone:
-        (outcome.warn if found.pairs_outputs or len(lone) < len(Which) else outcome.cannot_judge)(text)
+        outcome.warn(text)
+    # A head that only one side has explains other outputs. Nothing else does.
+    if not found.pairs_outputs and len(lone) != 1:
+        outcome.cannot_judge(
+            "the two models return nothing of the same shape, so their last steps were not compared"
+        )
     return found

@@ -23,8 +23,12 @@ class WithoutPadding:
     """Of one step."""
 
     def __init__(self, sides: Sides, tokens: StepTokens, fitter: Fitter):
-        self._tokens, self._fits = tokens, TokenFits(fitter, sides)
+        self._sides, self._tokens, self._fits = sides, tokens, TokenFits(fitter, sides)
         self._pairs: dict[Batch, TokenPairs] = {}
+
+    @property
+    def has_left_out(self) -> bool:
+        return any(not batch.real.all() for batch in self._pairs)
 
     def fit(self, pair: Pair, a: PlacedLeaf, b: PlacedLeaf) -> Fit | None:
         """Return None where the two leaves are to be compared as they are."""
@@ -32,7 +36,9 @@ class WithoutPadding:
             return None
         if not self._tokens.has_ids or a.leaf.layout or not a.stored.stored(a.leaf).has_value:
             return None
-        are_masks = pair.role is not Role.DUMP and attention.is_mask(a.leaf) and attention.is_mask(b.leaf)
+        pair.sides = self._sides
+        is_result = pair.role is Role.DUMP or pair.is_models_output
+        are_masks = not is_result and attention.is_mask(a.leaf) and attention.is_mask(b.leaf)
         found = self._tokens.in_batches(([a], [b]))
         if found is None:
             return None

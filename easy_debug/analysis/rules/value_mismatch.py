@@ -88,12 +88,12 @@ def _add_worst_token(finding: Finding, pair: Pair, measured: Measurement) -> Non
         finding.evidence += filter(None, [pair.worst_token(fit, difference.worst)])
 
 
-def _may_be_chance(pair: Pair) -> bool:
+def _may_be_chance(pair: Pair, drew_alike: bool) -> bool:
     """Whether random numbers may be why the first value differs."""
     records = [stored.record for stored in (pair.stored, pair.counterpart) if stored]
     if pair.role in (Role.RNG, Role.TOKENS):
         return pair.role is Role.RNG or any(record.sampled for record in records)
-    draws = any(side.facts.draws for side in pair.sides or ())
+    draws = not drew_alike and any(side.facts.draws for side in pair.sides or ())
     is_forward = pair.role is Role.OUTPUT or (pair.role is Role.INPUT and not records[0].is_model_input)
     return (
         draws and is_forward and pair.standing is Standing.FIRM and not all(record.eval_mode for record in records)
@@ -162,7 +162,8 @@ class ValueMismatch(CompareRule):
         if not self.comparison.has_differed:
             finding.evidence += pair.evidence
             self._add_cause(finding, pair)
-            finding.evidence += [DrawsRandomly()] * _may_be_chance(pair)
+            drew_alike = self.comparison.is_alike and Role.RNG in self.comparison.tally.roles
+            finding.evidence += [DrawsRandomly()] * _may_be_chance(pair, drew_alike)
         self.report(finding)
 
     def _add_measurements(self, finding: Finding, pair: Pair, worst: Judged) -> None:

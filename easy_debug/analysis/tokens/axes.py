@@ -20,11 +20,13 @@ class Span(Enum):
     PREDICTING = auto()
     # Labels, of which each token is held to the next.
     NEXT = auto()
-    # The last columns, as of logits that were kept. Or all, after those of earlier calls, as of a cache.
+    # The last column, as of the logits for the next token. Or all, after those of earlier calls, as of a cache.
     END = auto()
+    # The last few, as of the logits of a completion.
+    LAST_FEW = auto()
     # The tokens of all rows, without the padding.
     UNPADDED = auto()
-    # One for each sequence. It counts as its last token's.
+    # One for each row. It counts as its last token's.
     POOLED = auto()
 
 
@@ -35,17 +37,26 @@ class Extent(NamedTuple):
     columns: int
     tokens: int
     width: int
+    # Whether every row ends in a token.
+    is_flush: bool
 
     @classmethod
     def of(cls, batch: Batch) -> Extent:
-        return cls(batch.rows, batch.columns, int(np.count_nonzero(batch.real)), batch.width)
+        return cls(
+            batch.rows,
+            batch.columns,
+            int(np.count_nonzero(batch.real)),
+            batch.width,
+            bool(batch.real[:, -1].all()),
+        )
 
 
 class Slots(NamedTuple):
     rows: np.ndarray
     columns: np.ndarray
-    # Whether each holds the last token of its sequence.
+    # Whether each holds the last token of its sequence, and the token that stands for its row.
     is_last: np.ndarray
+    is_pooled: np.ndarray
 
 
 class Axes(NamedTuple):
@@ -74,7 +85,10 @@ class Axes(NamedTuple):
         if self.row == self.column:
             return size == (extent.tokens if self.span is Span.UNPADDED else extent.rows * columns)
         if self.span is Span.END:
-            return shape[0] == extent.rows and (0 < size <= columns or size == extent.width)
+            is_whole = size == extent.width or (size == 1 and extent.is_flush)
+            return shape[0] == extent.rows and len(shape) > 2 and is_whole
+        if self.span is Span.LAST_FEW:
+            return shape[0] == extent.rows and 1 < size <= columns
         return size == columns and (self.row is None or shape[self.row] in (1, extent.rows))
 
     def is_shared(self, shape: Shape, extent: Extent) -> bool:
@@ -83,15 +97,15 @@ class Axes(NamedTuple):
 
     def places(self, shape: Shape, batch: Batch, slots: Slots) -> tuple[np.ndarray, list[np.ndarray]]:
         """Return which of the slots the tensor has, and where each lies along each of `dims`."""
-        rows, columns, is_last = slots
+        rows, columns, is_last, is_pooled = slots
         if self.column is None:
-            return is_last, [rows]
+            return is_pooled, [rows]
         has, size = np.ones(len(rows), bool), batch.columns - (self.span is Span.PREDICTING)
         if self.span is Span.PREDICTING:
             has = ~is_last & (columns < size)
         elif self.span is Span.NEXT:
             has, columns = columns + 1 < size, columns + 1
-        elif self.span is Span.END:
+        elif self.span in (Span.END, Span.LAST_FEW):
             columns = columns + shape[self.column] - size
             has = columns >= 0
         if self.row == self.column:
@@ -110,6 +124,7 @@ _TIERS = (
     (Axes(0, 1, Span.PREDICTING), Axes(0, 0, Span.PREDICTING)),
     (Axes(0, 1, Span.END), Axes(0, 2, Span.END)),
     (Axes(0, None, Span.POOLED),),
+    (Axes(0, 1, Span.LAST_FEW),),
 )
 
 

@@ -112,7 +112,7 @@ def _has_second_text(call: ModelCall, ids: np.ndarray) -> bool:
 
 
 def _is_padding(ids: np.ndarray, slots: np.ndarray) -> bool:
-    """Padding is one id. That tells a mask from types of tokens, and from a mask of the loss."""
+    """Padding is one id, at the ends of rows. That tells its mask from types of tokens, and from other masks."""
     return not slots.all() and np.unique(ids[slots]).size <= 1
 
 
@@ -122,7 +122,8 @@ def _take_mask(batch: Batch, values: np.ndarray, trusts: bool) -> bool:
         return False
     own = values[:, -batch.columns :].astype(bool)
     for real in (own, ~own) if batch.real.all() else ():
-        if _is_padding(batch.ids, ~real) or (trusts and real.any(1).all()):
+        is_at_ends = (np.count_nonzero(np.diff(real, prepend=False, append=False), axis=1) <= 2).all()
+        if (is_at_ends and _is_padding(batch.ids, ~real)) or (trusts and real.any(1).all()):
             batch.real, batch.is_masked = real, batch.is_masked or real is own or not real.all()
             batch.width = max(batch.width, values.shape[1])
             return True

@@ -67,6 +67,8 @@ class Pairing:
     def __post_init__(self) -> None:
         self._cores = [[_core(text, self.fillers) for text in texts] for texts in self.texts]
         self._free = [dict.fromkeys(range(len(texts))) for texts in self.texts]
+        # Whether each side has fillers that the other lacks.
+        self.has_filled, self._has_looked_closely = [False, False], False
         self._pair_equals()
         self._pair_alike()
         for which in Which:
@@ -104,7 +106,24 @@ class Pairing:
             waiting.setdefault(core.key, deque()).append(number)
         for number, core in enumerate(self._cores[Which.SOURCE]):
             if equal := waiting.get(core.key):
-                self._link((number, equal.popleft()))
+                numbers = number, equal.popleft()
+                self._note_fillers(numbers, self._link(numbers))
+
+    def _note_fillers(self, numbers: tuple[int, int], common: int) -> None:
+        """Where a mask tells the padding, such an id is a token, as an end of text that also pads is."""
+        for which, (text, core) in zip(Which, zip(*self._both(numbers))):
+            position = core.start + common
+            rest = len(text.ids) - position
+            if rest > 0 and text.is_masked and text.prompt is None:
+                other = numbers[which.other]
+                self.leftovers.append(Leftover(Lone.TAIL, which, numbers[which], position, rest, rest > 1, other))
+            else:
+                self.has_filled[which] |= rest > 0 or self.links[-1].starts[which] > 0
+
+    def end_of(self, which: Which, number: int) -> int:
+        """Return the length of a sequence without the fillers at its end."""
+        core = self._cores[which][number]
+        return core.start + len(core.ids)
 
     def _nearest(self, which: Which, number: int, ranked: list[tuple[bytes, int]]) -> tuple[int, int]:
         """Return the longest beginning that a sequence shares with one of the other side's, and that one's place."""
@@ -186,7 +205,7 @@ class Pairing:
     def _alone(self, which: Which, number: int) -> Leftover:
         """The first one is held against the other side's that are left, as an early token may have changed."""
         text = self.texts[which][number]
-        is_first = which is Which.SOURCE and not self.faults
+        is_first, self._has_looked_closely = which is Which.SOURCE and not self._has_looked_closely, True
         for other in self._free[Which.BASELINE] if is_first else ():
             ids = self.texts[Which.BASELINE][other].ids
             if len(ids) == len(text.ids) and 2 * len(unequal := np.flatnonzero(ids != text.ids)) <= len(ids):

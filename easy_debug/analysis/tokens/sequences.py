@@ -211,21 +211,21 @@ class Batches:
         return Reading(texts, frozenset(trait for trait, holds in traits.items() if holds), context)
 
     @functools.cached_property
-    def fillers(self) -> set[int]:
-        """The ids that padding may have: those under a mask, or else those in which a row runs out."""
+    def masked_ids(self) -> set[int]:
+        """The id of the padding that inputs mark, if it has one."""
         masked = {int(value) for batch in self.batches for value in np.unique(batch.ids[~batch.real])}
-        rows = [
-            ids
-            for batch in self.batches
-            for ids in (None if batch.is_masked else batch.ids, batch.result)
-            if ids is not None and ids.shape[1] > 1
-        ]
+        return masked if len(masked) == 1 else set()
+
+    @functools.cached_property
+    def run_ids(self) -> set[int]:
+        """Where no input marks any padding: the id that most rows repeat at one of their ends."""
+        unmarked = (
+            ids for batch in self.batches for ids in (None if batch.is_masked else batch.ids, batch.result)
+        )
+        rows = [ids for ids in unmarked if ids is not None and ids.shape[1] > 1 and not self.masked_ids]
         runs = (ids[ids[:, end] == ids[:, beside], end] for ids in rows for end, beside in ((0, 1), (-1, -2)))
-        ends = np.concatenate([np.zeros(0, np.int64), *runs])
-        if masked or not len(ends):
-            return masked if len(masked) == 1 else set()
-        values, counts = np.unique(ends, return_counts=True)
-        return {int(values[counts.argmax()])}
+        values, counts = np.unique(np.concatenate([np.zeros(0, np.int64), *runs]), return_counts=True)
+        return {int(values[counts.argmax()])} if len(values) else set()
 
 
 def cut_by(reading: Reading, others: list[Text]) -> Reading:

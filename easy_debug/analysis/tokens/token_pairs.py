@@ -20,6 +20,13 @@ from easy_debug.analysis.tokens.sequences import Batches
 Parts = Mapping[int, Assembly]
 
 
+class Marks(NamedTuple):
+    """Of one side: the slots in which a sequence ends, and those whose tokens stand for their rows."""
+
+    last: np.ndarray
+    pooled: np.ndarray
+
+
 class _Plan(NamedTuple):
     tokens: np.ndarray
     # For each side and batch: the rows that its tokens make, and where they lie in its tensor.
@@ -31,11 +38,11 @@ class TokenPairs:
         self,
         sides: tuple[Batches, Batches],
         slots: list[np.ndarray],
-        ends: list[np.ndarray],
+        marks: list[Marks],
         sequences: np.ndarray,
         positions: np.ndarray,
     ):
-        """`slots` has each token's slot on each side, and `ends` the slots in which a sequence ends."""
+        """`slots` has each token's slot on each side."""
         self.sides = sides
         # In the order of the side with more batches, a block of rows comes from the fewest tensors.
         order = np.argsort(slots[len(sides[1].batches) > len(sides[0].batches)], kind="stable")
@@ -44,7 +51,7 @@ class TokenPairs:
             sequences[order],
             positions[order],
         )
-        self._members = [self._by_batch(*each) for each in zip(sides, self.slots, ends)]
+        self._members = [self._by_batch(*each) for each in zip(sides, self.slots, marks)]
         self.is_kept = np.ones(len(order), bool)
         self._plans: dict[Hashable, _Plan] = {}
 
@@ -54,14 +61,16 @@ class TokenPairs:
         slots = np.flatnonzero(source.real)
         rows, columns = np.divmod(slots, source.columns)
         ends = slots[np.append(np.diff(rows) > 0, True)]
-        return cls((Batches([source]), Batches([baseline])), [slots, slots], [ends, ends], rows, columns)
+        return cls(
+            (Batches([source]), Batches([baseline])), [slots, slots], [Marks(ends, ends)] * 2, rows, columns
+        )
 
     @staticmethod
-    def _by_batch(side: Batches, slots: np.ndarray, ends: np.ndarray) -> list[tuple[np.ndarray, Slots]]:
-        (numbers, rows, columns), is_last = side.locate(slots), np.isin(slots, ends)
+    def _by_batch(side: Batches, slots: np.ndarray, marks: Marks) -> list[tuple[np.ndarray, Slots]]:
+        numbers, *facts = *side.locate(slots), *(np.isin(slots, each) for each in marks)
         order = np.argsort(numbers, kind="stable")
         members = np.split(order, np.searchsorted(numbers[order], np.arange(1, len(side.batches))))
-        return [(own, Slots(rows[own], columns[own], is_last[own])) for own in members]
+        return [(own, Slots(*(each[own] for each in facts))) for own in members]
 
     def __len__(self) -> int:
         return len(self.is_kept)

@@ -13,14 +13,11 @@ from easy_debug.capture.runtime.imports import when_imported
 from easy_debug.ranks import identity
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
-# Where `dropout_p` stands among the arguments of `scaled_dot_product_attention`.
-_OF_ATTENTION = 4
 # Keeps the seeds of one rank's generators apart from another's.
 _PER_RANK = 1 << 20
 
 
 def _replace(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Unlike our other patches, these are traced into compiled code."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -28,15 +25,6 @@ def _replace(owner: Any, name: str, around: Callable[..., Any]) -> None:
         return around(original, *args, **kwargs)
 
     setattr(owner, name, replacement)
-
-
-def _without_dropout(original: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> Any:
-    return input
-
-
-def _attention_without_dropout(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    kwargs.pop("dropout_p", None)
-    return original(*(0.0 if at == _OF_ATTENTION else value for at, value in enumerate(args)), **kwargs)
 
 
 def _recurrent_without_dropout(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> None:
@@ -52,7 +40,8 @@ class _Seeds:
         self._later = itertools.count(self.first + 1)
 
     def next(self) -> int:
-        return next(self._later)
+        # A DataLoader's workers inherit the count, and it gives each another state of Python's generator.
+        return hash((next(self._later), random.getstate()[1])) % 2**32
 
     def instead_of_none(self, owner: Any, name: str) -> None:
         def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -73,10 +62,12 @@ def _change_numpy(seeds: _Seeds) -> None:
 def _change_torch(seeds: _Seeds) -> None:
     import torch
 
+    from easy_debug.capture.unchanged_script import without_dropout
+
     functional = torch.nn.functional
     for name in _DROPOUTS:
-        _replace(functional, name, _without_dropout)
-    _replace(functional, "scaled_dot_product_attention", _attention_without_dropout)
+        setattr(functional, name, without_dropout.dropout)
+    functional.scaled_dot_product_attention = without_dropout.attention  # type: ignore[assignment]
     _replace(torch.nn.RNNBase, "__init__", _recurrent_without_dropout)
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.manual_seed(seeds.first)
