@@ -8,6 +8,7 @@ from pathlib import Path
 # The GPU benchmark runs from a bare checkout too, with torch and NumPy alone.
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 
+import aligning
 import capturing
 import detection
 import laws
@@ -33,6 +34,8 @@ ALL = {
             reading.big_files,
             reading.scale,
             reading.sharded_modules,
+            aligning.tokens,
+            aligning.by_value,
             laws.laws,
             verifying.verifying,
             detection.smallest_fault,

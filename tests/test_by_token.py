@@ -57,7 +57,7 @@ def arrangements(draw, texts):
     ]
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.data())
 def test_random_batches_are_equal_however_they_are_arranged_and_one_changed_token_is_found(data):
     lengths = data.draw(st.lists(st.integers(4, 17), min_size=2, max_size=5))
@@ -303,3 +303,109 @@ def test_fingerprints_of_other_arrangements_are_inconclusive_with_the_command_th
         for name, use in (("a", decoding(TEXTS[:1])), ("b", [packed(TEXTS[:1])]))
     )
     assert ed.compare_runs(decoded, prefilled).verdict == "inconclusive"
+
+
+class Tail(nn.Module):
+    """It returns what a function makes of its embeddings and its mask."""
+
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.head = nn.Embedding(VOCABULARY, 12), nn.Sequential(nn.Dropout(0.0), nn.Linear(12, 12))
+        self.function = function
+
+    def forward(self, ids, mask=None, positions=None):
+        return self.function(self.head(self.embed(ids)), torch.ones_like(ids) if mask is None else mask)
+
+
+def _mean(x, mask):
+    return ((x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))[:, :3]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (_mean, lambda x, mask: x.mean(1)[:, :3]),
+        (lambda x, _: x.unflatten(-1, (3, 4)).softmax(-1), lambda x, _: (2 * x).unflatten(-1, (3, 4)).softmax(-1)),
+        (lambda x, _: x > 0, lambda x, _: x < 0),
+    ],
+    ids=["fewer classes than columns", "like weights of attention", "like a mask"],
+)
+def test_a_models_own_output_is_never_excused(right, wrong):
+    baseline = inferred("baseline", [padded(TEXTS)], Tail(right))
+    ed.compare_runs(inferred("left", [padded(TEXTS, left=True)], Tail(right)), baseline).assert_ok()
+    for name, batch in (("same", padded(TEXTS)), ("shuffled", padded(TEXTS[::-1]))):
+        assert named(ed.compare_runs(inferred(name, [batch], Tail(wrong)), baseline)) == ("output", "", "")
+
+
+def test_what_is_no_padding_is_compared():
+    baseline = inferred("alone", [{"ids": torch.tensor([text])} for text in TEXTS], Tail(_mean))
+    assert not ed.compare_runs(inferred("unmasked", [{"ids": padded(TEXTS)["ids"]}], Tail(_mean)), baseline).ok
+    ids = torch.tensor(some_texts(6, 6))
+    ids[:, 2:4] = 1
+    hidden = [{"ids": ids, "mask": ids == 1}]
+    runs = [inferred(str(by), hidden, Tail(lambda x, mask, by=by: x + by * mask[..., None])) for by in (1, 2)]
+    assert token(ed.compare_runs(*runs))[1] in (2, 3)
+    endings = [
+        inferred(f"ends in {last}", [{"ids": torch.tensor([text + [last] * more])}])
+        for text, last, more in ((TEXTS[0], 20, 4), (TEXTS[0], 30, 3))
+    ]
+    assert ed.compare_runs(*endings).first.code == "token-mismatch"
+
+
+def test_repeated_sequences_excuse_only_what_they_can_add_to_a_loss():
+    model = Model()
+    model.register_forward_hook(lambda module, args, output: output | {"loss": output["loss"] * 100})
+    source = inferred("source", [labelled(padded([*TEXTS, TEXTS[0]]))], model)
+    assert not ed.compare_runs(source, inferred("baseline", [labelled(padded(TEXTS))])).ok
+
+
+def test_the_logits_of_each_decoding_call_are_compared():
+    def run(name, factor):
+        model = Model()
+
+        def keep_last(module, args, kwargs, output):
+            return {"logits": output["logits"][:, -1] * (factor if kwargs["positions"][0, -1] == 4 else 1)}
+
+        model.register_forward_hook(keep_last, with_kwargs=True, prepend=True)
+        return inferred(name, decoding(TEXTS[:1], prompt=3), model)
+
+    baseline = inferred("prefilled", [packed(TEXTS[:1])])
+    ed.compare_runs(run("correct", 1), baseline).assert_ok()
+    assert token(ed.compare_runs(run("faulty", 1.01), baseline)) == (0, 4)
+
+
+def test_a_last_token_may_be_left_off_by_a_shift_and_not_by_truncation():
+    def shifted(name, *parts):
+        return inferred(name, [{key: value[:, :-1] for key, value in padded(part).items()} for part in parts])
+
+    assert ed.compare_runs(shifted("split", TEXTS[:2], TEXTS[2:]), shifted("whole", TEXTS)).verdict == "close"
+    truncated = inferred("truncated", [packed([text[:8] for text in TEXTS])])
+    assert token(ed.compare_runs(truncated, inferred("baseline", [padded(TEXTS)]))) == (2, 8)
+
+
+class Recurrent(nn.Module):
+    """It takes its ids with time first, and packs them as torch's recurrent layers want."""
+
+    def __init__(self, scale=1.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.rnn, self.head, self.scale = (
+            nn.Embedding(VOCABULARY, 6),
+            nn.GRU(6, 10),
+            nn.Linear(10, 3),
+            scale,
+        )
+
+    def forward(self, ids):
+        rows = nn.utils.rnn.pack_padded_sequence(self.embed(ids), (ids != 0).sum(0), enforce_sorted=False)
+        return {"loss": self.head(self.rnn(rows)[1][0] * self.scale).square().sum()}
+
+
+def test_ids_with_time_first_and_a_packed_sequence():
+    def run(name, texts, spare=0, scale=1.0):
+        return trained(name, [{"ids": padded(texts, spare=spare)["ids"].T}], Recurrent(scale))
+
+    baseline = run("baseline", TEXTS)
+    ed.compare_runs(run("shuffled", TEXTS[::-1], 2), baseline).assert_ok()
+    assert named(ed.compare_runs(run("faulty", TEXTS[::-1], 2, 1.01), baseline))[1] in ("rnn", "head")

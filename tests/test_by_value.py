@@ -271,3 +271,11 @@ def test_each_tensor_is_read_a_bounded_number_of_times(monkeypatch):
         == "close"
     )
     assert sum(elements) <= 2 * 2 * 200 * 48
+
+
+def test_models_whose_outputs_do_not_pair_do_not_pass():
+    port = Port()
+    port.forward = lambda ids: F.pad(Port.forward(port, ids), (0, 1))
+    assert not ed.compare_runs(
+        run("port", port, 1), run("original", Original(), 1), by_value=True, include="^$|wq"
+    ).ok

@@ -9,13 +9,13 @@ from recording import mlp, numbers, recording, train
 import easy_debug as ed
 
 
-def run(name, start=0, restores=True, skips=0, **settings):
+def run(name, start=0, restores=True, skips=0, scale=1.5, **settings):
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
     fresh = copy.deepcopy(model.state_dict())
     train(model, optimizer, start)
     if not restores:
-        model.load_state_dict({key: value * 1.5 for key, value in fresh.items()})
+        model.load_state_dict({key: value * scale for key, value in fresh.items()})
     with recording(name, **settings) as folder, ed.watch(model, optimizer):
         train(model, optimizer, 5 - start, lambda step: numbers(6, 8, seed=start + step + skips))
     return folder
@@ -37,5 +37,7 @@ def test_the_offset_explains_no_fault_away():
     assert (first.cause, first.step) == ("data", 3)
     report = ed.compare_runs(run("other weights", 3, restores=False), whole)
     assert (report.first.cause, report.first.step) == ("weights", 3) and "by their equal batches" in str(report)
+    report = ed.compare_runs(run("fresh weights", 3, restores=False, scale=1), whole)
+    assert (report.first.cause, report.first.step) == ("weights", 3) and "optimizers' own counts" in str(report)
     first = ed.compare_runs(run("a new run that skips", skips=2), whole).first
     assert (first.cause, first.step) == ("data", 0)

@@ -1,3 +1,4 @@
+import runpy
 import shutil
 
 import pytest
@@ -129,3 +130,27 @@ def test_an_unchanged_job_under_ddp_and_inductor_is_quiet_and_a_clipped_gradient
         "",
         1,
     )
+
+
+@pytest.mark.pretrained
+def test_a_packed_training_pass_agrees_with_generation_and_a_wrong_position_in_either_is_located(pretrained):
+    example = runpy.run_path(str(PROJECT / "examples/pack_or_generate.py"))
+    model, prompts = example["load"](pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    texts = example["generate"](model, prompts)
+
+    def run(name, work):
+        with recording(name) as folder, ed.watch(model, phases="input,output,loss,result"):
+            work()
+        return folder
+
+    generated, too_far = (
+        run(f"generated {f}", lambda f=f: example["generate"](model, prompts, f)) for f in (False, True)
+    )
+    trained, no_restart = (
+        run(f"trained {f}", lambda f=f: example["loss_of"](model, texts, f).backward()) for f in (False, True)
+    )
+    report = ed.compare_runs(trained, generated)
+    assert report.ok and report.compared > 700, str(report)
+    for source, baseline in ((no_restart, generated), (too_far, trained)):
+        first = ed.compare_runs(source, baseline).first
+        assert (first.phase, first.leaf) == ("input", "position_ids") and first.position is not None

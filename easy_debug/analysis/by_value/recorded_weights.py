@@ -18,7 +18,9 @@ Writers = Sequence[tuple[Index, list[Record]]]
 def _pieces(writers: Writers, run: str) -> dict[str, list[Piece]]:
     by_rank: dict[str, dict[int, Piece]] = {}
     for stored in (StoredRecord(record, index) for index, records in writers for record in records):
-        for leaf in stored.leaves[:1] if stored.record.role in (Role.PARAM, Role.BUFFER) else ():
+        # A model that is never called may be the original that a port was loaded from.
+        is_used = stored.record.role in (Role.PARAM, Role.BUFFER) and stored.record.module is None
+        for leaf in stored.leaves[:1] if is_used else ():
             piece = Piece(stored.stored(leaf), stored.rank, Cell(0, 0), 0, stored.record.layout_of(leaf))
             by_rank.setdefault(stored.record.name, {}).setdefault(stored.rank, piece)
     pieces = {name: list(own.values()) for name, own in by_rank.items()}

@@ -346,8 +346,9 @@ class _RunComparison:
         for note in [*self.aligner.fitter.notes, *self.aligner.fitter.padded.notes(), *self.options.unmatched()]:
             outcome.warn(note)
         self.inferences.finish()
-        if self.aligner.fitter.padded.notes() or (self.folding and self.folding.trainer is not None):
-            outcome.note_inexact("what only one run has")
+        is_forward_only = self.folding is not None and self.folding.trainer is not None
+        if is_forward_only or self.aligner.fitter.padded.notes() or self.options.by_value:
+            outcome.note_inexact("the start, as the runs do not hold the same values")
         self.tally.finish()
         if self.shown_steps:
             ranks, others = len(self.source.present), len(self.baseline.present)

@@ -89,6 +89,6 @@ class HeldCases:
             return [*self._after_difference(pair), case]
         if self._held and pair.standing is Standing.FIRM:
             self._after_agreement(pair)
-        if pair.role is Role.INPUT and pair.sides and pair.sides[1].translation:
+        if pair.role is Role.INPUT:
             self._inputs.add(_signature(pair))
         return [case]

@@ -26,6 +26,8 @@ class WorstToken(Evidence):
     token: Token
     # How many tokens were compared, if the value was given one row for each.
     rows: int | None = None
+    # Whether the value has one row for each sequence, which counts as its last token's.
+    is_pooled: bool = False
 
 
 class Lone(Enum):

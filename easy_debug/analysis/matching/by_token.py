@@ -16,6 +16,7 @@ from easy_debug.analysis.matching.step_of_one_run import BothLeaves, PlacedLeaf,
 from easy_debug.analysis.matching.step_tokens import InBatches, StepTokens
 from easy_debug.analysis.matching.token_fits import TokenFit, TokenFits
 from easy_debug.analysis.tokens import attention
+from easy_debug.analysis.tokens.axes import Span
 from easy_debug.analysis.tokens.batch import Batch
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role
@@ -68,6 +69,9 @@ class ByToken:
         fits = [] if is_fixed or not first.leaf.shape else self._fits.of_pair(pair, pairs, found.pieces)
         if not fits:
             return self._by_shape(site, path, leaves, found)
+        # Without padding, tokens may lie in any order, as in a PackedSequence.
+        if any(axes.span is Span.UNPADDED for axes in fits[0].axes) and not pair.is_models_output:
+            pair.standing, pair.left_out = Standing.GUESSED, AT_ENCLOSING * site.role.traits.gradient
         is_table = any(axes.row is None for axes in fits[0].axes)
         if self.descriptions.take(pair, leaves[Which.BASELINE], found.first_batch, is_table):
             pair.standing = Standing.DESCRIBES
@@ -97,7 +101,7 @@ class ByToken:
             pair.leeway = _OF_REPEATS * stream.alignment.repeated_share
         elif is_number(leaf):
             pair.sums_up_batch = stream.trains and site.role is Role.OUTPUT
-        elif is_inner and (site.role.traits.gradient or not pair.tasks):
+        elif is_inner and (site.role is not Role.INPUT or not pair.tasks):
             pair.left_out = AT_ENCLOSING
         elif is_inner:
             pair.standing = Standing.DESCRIBES

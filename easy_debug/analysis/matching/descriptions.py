@@ -55,7 +55,9 @@ class Descriptions:
             self._given_integers.update([name] * is_integer(leaf))
             return describes(role, leaf) or leaf.signature in self._known or is_table
         is_made_of_positions = not self.has_weights(name) and (is_table or name in self._given_integers)
-        return role is Role.OUTPUT and (describes(role, leaf) or is_made_of_positions)
+        return role is Role.OUTPUT and (
+            describes(role, leaf) or is_made_of_positions or leaf.signature in self._known
+        )
 
     def take(self, pair: Pair, leaves: list[PlacedLeaf], batch: Batch, is_table: bool) -> bool:
         """Take the baseline's leaves. A table has one row for each column of the batch, whatever its tokens."""

@@ -36,14 +36,14 @@ class Inferences:
                 self._outcome.note_inexact("the routing of tokens", step)
         for text in lone_tokens.harmless(tokens.by_token):
             self._outcome.warn(text)
-            self._outcome.note_inexact("the tokens that only one side has", step)
+            self._outcome.note_inexact("the model's input", step)
 
     def finish(self) -> None:
         """Runs of which something was left out are close at best."""
         if self._has_left_padding:
             self._outcome.notes.append("the slots that a mask marks as padding were left out")
         if self._has_left_padding or any(self._traits):
-            self._outcome.note_inexact("the arrangement of the batch")
+            self._outcome.note_inexact("the start, as the batches are arranged in other ways")
         if self._tokens:
             nouns = zip(("source", "baseline"), self._traits)
             sides = "; ".join(f"the {noun} is {' and '.join(traits)}" for noun, traits in nouns if traits)

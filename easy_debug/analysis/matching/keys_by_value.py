@@ -26,7 +26,7 @@ def translated(source: Leaves, baseline: Leaves, outcome: Outcome) -> Leaves:
     found = WeightMap(*({name: assembly.single(each, 0) for name, each in side.items()} for side in (own, others)))
     found.pair_constants(found.target, found.other)
     outcome.weight_map = found.describe()
-    outcome.note_inexact("the keys")
+    outcome.note_inexact("the start, as the keys differ")
     left = set(found.only_in_other())
     rest = {
         f"{name} of the baseline" if name in found.origins else name: leaf

@@ -10,6 +10,7 @@ from easy_debug.analysis.matching.compared_run import chosen_attempt, counted_of
 from easy_debug.analysis.options import Options
 from easy_debug.schema.events import OptimizerFacts
 from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.record import STEP_COUNTER
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.run import Run
 from easy_debug.store.runs.step_reader import StepReader
@@ -30,6 +31,8 @@ class _Sizes(NamedTuple):
 
     weights: dict[str, float]
     batch: dict[str, float]
+    # How many updates its optimizer has counted.
+    updates: int
 
 
 def _norms(leaves: dict[str, list[Leaf]]) -> dict[str, float]:
@@ -43,12 +46,16 @@ def _sizes(run: Run, options: Options, rename: Callable[[str], str]) -> Iterator
     for step in run.steps:
         weights: dict[str, list[Leaf]] = {}
         batch: dict[str, list[Leaf]] = {}
+        counters: list[Leaf] = []
         for record in (record for _, records in reader.read(step) for record in records if not record.is_eval):
             if record.role is Role.PARAM and not record.frozen:
                 weights.setdefault(rename(record.name), []).extend(record.leaves)
+            if record.role is Role.OPTIMIZER_STATE:
+                counters += (leaf for leaf in record.leaves if leaf.path == STEP_COUNTER)
             for leaf in record.leaves if record.is_model_input else ():
                 batch.setdefault(leaf.path, []).append(leaf)
-        yield step, _Sizes(_norms(weights), _norms(batch))
+        counts = (leaf.inline_value() if leaf.value else leaf.stats.norm or 0 for leaf in counters)
+        yield step, _Sizes(_norms(weights), _norms(batch), round(max(counts, default=0)))
 
 
 def _distance(a: dict[str, float], b: dict[str, float]) -> float:
@@ -69,7 +76,9 @@ def _resumed_at(first: tuple[int, _Sizes], other: Iterator[tuple[int, _Sizes]]) 
     for step, sizes in other:
         weights[step], batches[step] = _distance(own.weights, sizes.weights), _distance(own.batch, sizes.batch)
         if step == start and weights[step] <= _SAME:
-            return None
+            # The weights may be a new job's because they were not restored.
+            ahead = own.updates - sizes.updates
+            return Offset(ahead, "by the optimizers' own counts") if ahead > 0 and batches[step] > _SAME else None
     found, reason = _standing_out(weights), "by their equal weights"
     if found is None and min(batches.values()) <= _SAME:
         found, reason = _standing_out(batches), "by their equal batches"

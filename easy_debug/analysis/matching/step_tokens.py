@@ -11,7 +11,7 @@ from typing import NamedTuple
 from easy_debug.analysis.findings.evidence import Which
 from easy_debug.analysis.matching.step_of_one_run import BothLeaves, PlacedLeaf, Side, Sides
 from easy_debug.analysis.tokens.alignment import Alignment
-from easy_debug.analysis.tokens.batch import Batch, is_integer, read_batch
+from easy_debug.analysis.tokens.batch import Batch, Manner, is_integer, read_batch
 from easy_debug.analysis.tokens.calls import ModelCall, Stream, as_micro_batches, calls_by_stream
 from easy_debug.base.errors import DamagedError, NoValueError
 from easy_debug.store.runs.stored_record import StoredRecord
@@ -33,7 +33,7 @@ def given(side: Side) -> list[Hashable]:
     ]
 
 
-def _batches(side: Side, calls: list[ModelCall], trusts_masks: bool) -> list[Batch] | None:
+def _batches(side: Side, calls: list[ModelCall], manner: Manner) -> list[Batch] | None:
     """Ranks of one share that were given the same inputs have one batch. So do the later stages of their pipeline."""
     first = min(call.entry.record.stage or side.stage(call.entry.rank) for call in calls)
     groups: dict[tuple[int, int], dict[Hashable, list[ModelCall]]] = {}
@@ -49,7 +49,7 @@ def _batches(side: Side, calls: list[ModelCall], trusts_masks: bool) -> list[Bat
         if len(alongside := groups.get((call.number, side.cell(call.entry.rank, 0).share), {})) == 1:
             next(iter(alongside.values())).append(call)
     ordered = sorted((group for by_inputs in groups.values() for group in by_inputs.values()), key=_order)
-    batches = [read_batch(group, trusts_masks) for group in ordered]
+    batches = [read_batch(group, manner) for group in ordered]
     return None if None in batches else list(filter(None, batches))
 
 
@@ -59,8 +59,8 @@ def _order(group: list[ModelCall]) -> tuple[int, int]:
 
 def _aligned(sides: Sides, calls: list[list[ModelCall]]) -> Alignment | None:
     best = None
-    for trusts_masks in (False, True):
-        source, baseline = (_batches(side, own, trusts_masks) for side, own in zip(sides, calls))
+    for manner in (Manner(), Manner(trusts_masks=True), Manner(is_time_first=True)):
+        source, baseline = (_batches(side, own, manner) for side, own in zip(sides, calls))
         if not (source and baseline):
             break
         alignment = Alignment(source, baseline)

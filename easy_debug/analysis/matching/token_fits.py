@@ -125,7 +125,12 @@ class TokenFits:
         leaves = (placed.leaf for side in pieces for own in side.values() for placed in own)
         if all(map(attention.is_mask, leaves)) and not pair.is_models_output:
             aspect, fits = Aspect.VISIBLE, self._of_masks(pair, pairs, pieces)
-        elif pair.role is Role.INPUT and first.leaf.signature in labels and first.leaf.path in batch.labels:
+        elif (
+            pair.role is Role.INPUT
+            and first.leaf.signature in labels
+            and first.leaf.shape == batch.ids.shape
+            and first.leaf.path in batch.labels
+        ):
             aspect, fits = Aspect.LABELS, self.of(pair.site, pair.leaf, pairs, pieces, lambda _: LABELS)
         else:
             return self.of(pair.site, pair.leaf, pairs, pieces)

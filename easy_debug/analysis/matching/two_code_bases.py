@@ -27,7 +27,6 @@ def translation(runs: tuple[ComparedRun, ComparedRun], steps: list[int], outcome
             "--by-value needs both to start from the same checkpoint."
         )
     outcome.weight_map = found.weights.describe()
-    outcome.note_inexact("the names")
     lone = []
     alone = found.weights.only_in_target(), found.weights.only_in_other()
     for which, names, writers in zip(Which, alone, (source, baseline)):

@@ -55,18 +55,22 @@ class UnreadTokens:
         # The lanes of this step that cannot be lined up, and those in which padding may differ.
         self._unaligned: dict[str, str] = {}
         self._padded: dict[str, str] = {}
+        self._first_step: int | None = None
+        self._has_doubted = False
 
     def start_step(self, trains: bool) -> None:
         """Without updates, the calls of one text may lie in any steps."""
+        self._has_doubted |= bool(self._unaligned or self._padded)
         self._unaligned, self._padded = {} if trains else self._unaligned, {}
 
     def doubt(self, pair: Pair) -> None:
         """Take each measured pair, in order."""
         lane = pair.site.lane
-        remedy = f"to compare token by token, record both with `easy-debug run --level tensor --steps {pair.step}`"
+        self._first_step = self._first_step if self._has_doubted else pair.step
+        remedy = f"record both with `easy-debug run --level tensor --steps {self._first_step}`"
         if pair.role is Role.INPUT and pair.sides and _is_unread_text(pair) and _differs(pair):
             if _may_be_same_text(*(_ids(side, pair) for side in pair.sides)):
-                self._unaligned.setdefault(lane, f"the batches are arranged in other ways; {remedy}")
+                self._unaligned.setdefault(lane, f"the batches may hold the same tokens; {remedy}")
         elif pair.role is Role.INPUT and _are_other_masks(pair):
             self._padded.setdefault(lane, f"the masks have other forms, so the padding may differ; {remedy}")
         if not (

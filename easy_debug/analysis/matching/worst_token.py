@@ -19,7 +19,7 @@ def of_row(pairs: TokenPairs, fits: list[TokenFit], fit: Fit, index: tuple[int, 
     token = pairs.token(int(chosen.tokens[index[0]]))
     if chosen.axes[0].span is Span.NEXT:
         token = token._replace(position=token.position + 1, column=token.column + 1, id=None)
-    return WorstToken(token, len(chosen.tokens))
+    return WorstToken(token, len(chosen.tokens), all(axes.span is Span.POOLED for axes in chosen.axes))
 
 
 def of_element(

@@ -78,6 +78,13 @@ def _may_be_bfloat16(pair: Pair, judged: Judged) -> bool:
     )
 
 
+def _is_of_parts(pair: Pair) -> bool:
+    """One batch's loss against one batch's leaves nothing to add up."""
+    return bool(pair.dims) or any(
+        len(recipe.groups) > 1 or len(recipe.groups[0]) > 1 for both in pair.recipes for recipe in both
+    )
+
+
 def _add_worst_token(finding: Finding, pair: Pair, measured: Measurement) -> None:
     fit, difference, _ = measured
     if fit[0].tiles[0].pick:  # The order of such rows is ours, so a pattern along them says nothing.
@@ -128,9 +135,13 @@ class ValueMismatch(CompareRule):
             self._settle_loss(is_confirmed=bool(case.rulings.wrong))
         if not case.rulings.wrong:
             self._last_equal[pair.site, pair.leaf] = pair.step
-        elif pair.sums_up_batch or (pair.role is Role.LOSS and not self.comparison.is_alike):
+        elif _is_of_parts(pair) and (
+            pair.sums_up_batch or (pair.role is Role.LOSS and not self.comparison.is_alike)
+        ):
             self._doubted_loss = self._doubted_loss or case
         else:
+            if pair.role is Role.LOSS:  # Its targets may have been doubted.
+                self._settle_loss(is_confirmed=True)
             self._report(case)
 
     def _settle_loss(self, is_confirmed: bool) -> None:

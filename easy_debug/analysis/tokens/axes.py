@@ -121,7 +121,7 @@ QUERIES = {1: Axes(None, 0), 2: Axes(0, 1), 3: Axes(0, 2)}
 _TIERS = (
     (Axes(0, 1), Axes(1, 0), Axes(0, 0), Axes(0, 0, by_column=True), Axes(0, 2)),
     (Axes(None, 0), Axes(1, 2), Axes(0, 0, Span.UNPADDED), Axes(1, 1)),
-    (Axes(0, 1, Span.PREDICTING), Axes(0, 0, Span.PREDICTING)),
+    (Axes(0, 1, Span.PREDICTING), Axes(0, 0, Span.PREDICTING), Axes(0, 2, Span.PREDICTING)),
     (Axes(0, 1, Span.END), Axes(0, 2, Span.END)),
     (Axes(0, None, Span.POOLED),),
     (Axes(0, 1, Span.LAST_FEW),),

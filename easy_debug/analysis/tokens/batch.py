@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -106,7 +107,8 @@ def _has_second_text(call: ModelCall, ids: np.ndarray) -> bool:
         if len(leaf.shape) == 2 and leaf.shape[0] == len(ids) and (leaf.stats.max or 0) >= _MOST_TYPES:
             values = _values(stored, leaf)
             # A rank may look up only its own columns, or only the ids in its own part of the vocabulary.
-            if not (_counts_up(values) or np.isin(values, ids).all() or _is_offset(values, ids)):
+            are_positions = _counts_up(values) or (len(values) > 1 and _counts_up(values.T))
+            if not (are_positions or np.isin(values, ids).all() or _is_offset(values, ids)):
                 return True
     return False
 
@@ -184,18 +186,31 @@ def _take_others(batch: Batch, others: dict[str, np.ndarray], trusts_masks: bool
     _pad_by_positions(batch)
 
 
-def read_batch(calls: list[ModelCall], trusts_masks: bool = False) -> Batch | None:
-    """Return None if the call was given no text. With `trusts_masks`, padding may hold any ids."""
+class Manner(NamedTuple):
+    """How to read inputs that may be read in several ways."""
+
+    # Whether padding may hold any ids, and whether the ids have a column for each sequence.
+    trusts_masks: bool = False
+    is_time_first: bool = False
+
+
+def read_batch(calls: list[ModelCall], manner: Manner) -> Batch | None:
+    """Return None if the call was given no text."""
     entry, leaf = calls[0].entry, _ids_leaf(calls[0])
     if leaf is None:
         return None
-    ids = np.atleast_2d(_values(entry, leaf)).astype(np.int64)
+
+    def by_rows(other: Leaf) -> np.ndarray:
+        values = _values(entry, other)
+        return values.T if manner.is_time_first and other.shape == leaf.shape else values
+
+    ids = np.atleast_2d(by_rows(leaf)).astype(np.int64)
     batch = Batch(calls, ids, np.ones(ids.shape, bool), path=leaf.path)
     others = (other for other in entry.leaves if other is not leaf and len(other.shape) in (1, 2) and other.size)
-    _take_others(batch, {other.path: _values(entry, other) for other in others}, trusts_masks)
+    _take_others(batch, {other.path: by_rows(other) for other in others}, manner.trusts_masks)
     # One integer for each sample is no text.
     is_text = len(leaf.shape) == 2 or batch.positions is not None or batch.starts is not None
-    if not is_text or _has_second_text(calls[0], ids):
+    if not is_text or _has_second_text(calls[0], ids.T if manner.is_time_first else ids):
         return None
     batch.targets = batch.targets or int(np.count_nonzero(batch.real))
     if (result := calls[0].result) and len(result.leaves[0].shape) == 2:

@@ -73,6 +73,7 @@ class Pairing:
         self._pair_alike()
         for which in Which:
             self._pair_repeats(which)
+        self._excuse_last_tokens()
 
     @property
     def faults(self) -> list[Leftover]:
@@ -116,9 +117,20 @@ class Pairing:
             rest = len(text.ids) - position
             if rest > 0 and text.is_masked and text.prompt is None:
                 other = numbers[which.other]
-                self.leftovers.append(Leftover(Lone.TAIL, which, numbers[which], position, rest, rest > 1, other))
+                self.leftovers.append(Leftover(Lone.TAIL, which, numbers[which], position, rest, True, other))
             else:
                 self.has_filled[which] |= rest > 0 or self.links[-1].starts[which] > 0
+
+    def _excuse_last_tokens(self) -> None:
+        """A last token is only predicted. Decoding never feeds it, and `ids[:, :-1]` feeds it only before padding."""
+        lasts = [at for at, each in enumerate(self.leftovers) if (each.kind, each.length) == (Lone.TAIL, 1)]
+        is_convention = len(lasts) == len(self.links) > 1
+        for at in lasts:
+            _, which, number, position, _, _, other, _ = self.leftovers[at]
+            text = self.texts[which][number]
+            decodes = text.prompt is not None or self.texts[which.other][other or 0].prompt is not None
+            if is_convention or decodes or text.is_padded or len(text.ids) > position + 1:
+                self.leftovers[at] = self.leftovers[at]._replace(is_fault=False)
 
     def end_of(self, which: Which, number: int) -> int:
         """Return the length of a sequence without the fillers at its end."""
@@ -167,13 +179,9 @@ class Pairing:
                 Leftover(kind, Which.SOURCE, numbers[0], position, count, True, numbers[1], int(rests[1][0]))
             )
             return
-        # The last token is only predicted, so one side may never feed it.
         count, are_results = len(cores[which].ids) - common, all(text.is_result for text in texts)
         kind, position = Lone.SAMPLED if are_results else Lone.TAIL, cores[which].start + common
-        is_fault = count > 1 or are_results
-        self.leftovers.append(
-            Leftover(kind, which, numbers[which], position, count, is_fault, numbers[which.other])
-        )
+        self.leftovers.append(Leftover(kind, which, numbers[which], position, count, True, numbers[which.other]))
 
     def _pair_repeats(self, which: Which) -> None:
         """A sampler pads with sequences that it has given before, and decoding without a cache repeats beginnings."""

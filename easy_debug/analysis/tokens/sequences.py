@@ -30,6 +30,8 @@ class Text:
     is_masked: bool = False
     trains: bool = False
     is_result: bool = False
+    # Whether a mask shows padding after it.
+    is_padded: bool = False
 
     def part(self, start: int, stop: int) -> Text:
         return Text(self.ids[start:stop], self.slots[start:stop], None, self.is_masked, self.trains)
@@ -110,6 +112,7 @@ def _texts_of(chain: list[_Rows], splits: bool) -> Iterator[Text]:
     first, unfed = chain[0], _unfed(chain, ids)
     for row, is_real in enumerate(real):
         text = Text(ids[row, is_real], slots[row, is_real], None, first.batch.is_masked, first.batch.trains)
+        text.is_padded = not is_real[-1]
         cuts = np.flatnonzero(starts[row, is_real][1:]) + 1 if splits and len(chain) == 1 else ()
         if len(cuts):
             yield from itertools.starmap(text.part, itertools.pairwise([0, *cuts, len(text.ids)]))

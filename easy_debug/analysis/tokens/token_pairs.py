@@ -121,6 +121,8 @@ class TokenPairs:
         number, row, column = (int(each[0]) for each in self.sides[which].locate(np.array([slot])))
         batch = self.sides[which].batches[number]
         call = batch.calls[0]
+        if batch.columns == 1 and not position:  # The calls before it may lie in other steps.
+            position = max(batch.width - 1, 0) if batch.positions is None else int(batch.positions[row, 0])
         return Token(sequence, position, int(batch.ids[row, column]), call.entry.rank, call.number, row, column)
 
     def token(self, number: int) -> Token:

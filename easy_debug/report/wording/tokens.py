@@ -24,6 +24,10 @@ def _where(token: Token, subject: Subject, noun: str = "source") -> str:
 def _worst_token(evidence: facts.WorstToken, subject: Subject) -> list[str]:
     token = evidence.token
     among = "" if evidence.rows is None else f" of {evidence.rows:,}"
+    if evidence.is_pooled:
+        return [
+            f"the worst row{among} is that of sequence {token.sequence}, up to position {token.position} ({_where(token, subject)})"
+        ]
     which = "" if token.id is None else f", id {token.id}"
     return [
         f"the worst token{among} is at position {token.position} of sequence {token.sequence}{which} ({_where(token, subject)})"
@@ -52,7 +56,7 @@ def _lone_tokens(evidence: facts.LoneTokens, subject: Subject) -> list[str]:
     what = f"{count(evidence.count, 'token')}, the first with id {token.id}"
     if evidence.other_id is not None:
         what = f"id {token.id} against {evidence.other_id}"
-    more = f"; so it is with {count(evidence.more, 'other sequence')}" if evidence.more else ""
+    more = f"; the same in {count(evidence.more, 'other sequence')}" if evidence.more else ""
     after = ["the tokens before it were compared, and those after it were not"] * bool(token.position)
     return [f"{what} ({_where(token, subject, evidence.which.noun)}){more}", *after]
 

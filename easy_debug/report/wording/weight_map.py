@@ -17,7 +17,11 @@ def lines(origins: Mapping[str, str], detailed: bool) -> list[str]:
         return []
     alike: dict[str, list[str]] = {}
     for line in (f"{name} = {origin}" for name, origin in origins.items()):
-        alike.setdefault(line if detailed else _LAYER.sub("*", line), []).append(line)
+        # Only a number that both sides share is left out, or layers in another order would not show.
+        layer = "" if detailed else next(iter(_LAYER.findall(line)), "")
+        is_shared = all(_LAYER.findall(name)[:1] == [layer] for name in re.split(" [=+] ", line))
+        pattern = " ".join(_LAYER.sub("*", word, count=1) for word in line.split(" ")) if is_shared else line
+        alike.setdefault(pattern, []).append(line)
     entries = [pattern if len(own) > 1 else own[0] for pattern, own in alike.items()]
     if not detailed:
         entries.sort(key=lambda entry: ("elements" in entry, "," not in entry and "+" not in entry))
