@@ -123,3 +123,20 @@ def test_bfloat16_is_close_to_float32_though_tokens_go_elsewhere(is_list):
     )
     report = ed.compare_runs(source, baseline)
     assert report.ok and any("went to other experts" in text for text in report.warnings), str(report)
+
+
+@pytest.mark.parametrize("seed", [2, 4])
+def test_a_mixture_from_transformers_in_bfloat16(seed):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=200, num_hidden_layers=2, num_experts=16, num_experts_per_tok=4, initializer_range=0.1, **sizes
+    )
+
+    def run(dtype):
+        torch.manual_seed(seed)
+        model, ids = transformers.Qwen3MoeForCausalLM(config).bfloat16().to(dtype), torch.randint(200, (4, 48))
+        return trained(str(dtype), [{"input_ids": ids, "labels": ids}], model)
+
+    report = ed.compare_runs(run(torch.bfloat16), run(torch.float32))
+    assert report.ok and any("went to other experts" in text for text in report.warnings), str(report)

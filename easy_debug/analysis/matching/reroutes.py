@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +28,8 @@ from easy_debug.tensors.dense import Dense
 
 # Such a token changes its own term of every gradient. Of an expert's, which has few terms, it is a larger part.
 _OF_GRADIENT, _OF_EXPERT = 2.0, 3.0
+# The same elements in another order have the same distance, up to the rounding of its sum.
+_AS_GOOD = 1.01
 # Gives both sides' leaves at a site, by their paths.
 LeavesAt = Callable[[Site], dict[str, BothLeaves]]
 
@@ -66,16 +68,19 @@ class Reroutes:
         self._share = 0.0
         self._mixtures: set[str] = set()
 
-    def _rows(self, site: Site, path: str, leaves: BothLeaves) -> Rows | None:
+    def _rows(self, site: Site, path: str, leaves: BothLeaves) -> dict[Hashable, Rows]:
+        """Return the readings that fit about equally well, by their axes. Equal layouts fit under any."""
         fits = self._by_token.fits(site, path, leaves)
-        best = run_task(Task([each.fit for each in fits])).fit if len(fits) > 1 else 0
-        return Rows(fits[best].fit, fits[best].tokens) if fits else None
+        results = [run_task(Task([each.fit])).difference if len(fits) > 1 else None for each in fits]
+        distances = [result.distance if result else 0.0 for result in results]
+        near = (each for each, distance in zip(fits, distances) if distance <= _AS_GOOD * min(distances))
+        return {each.axes: Rows(each.fit, each.tokens) for each in near}
 
-    def _first(self, site: Site, wanted: Callable[[Leaf], bool]) -> Rows | None:
+    def _first(self, site: Site, wanted: Callable[[Leaf], bool]) -> dict[Hashable, Rows]:
         for path, leaves in self._leaves_at(site).items():
             if wanted(leaf := leaves[Which.BASELINE][0].leaf):
                 return self._rows(site, path, as_sets(leaves) if is_integer(leaf) else leaves)
-        return None
+        return {}
 
     def _choices_each(self, mixture: Mixture, site: Site, scores: list[PlacedLeaf]) -> int | None:
         """Return how many experts each token gets, as the rows of a list of them show."""
@@ -90,14 +95,15 @@ class Reroutes:
         found, end = self._tokens.in_batches(leaves), site._replace(name=mixture.name)
         if found is None or not found.stream.is_by_token or end in self._found:
             return
-        scores, output = self._rows(site, path, leaves), self._first(end, are_vectors)
-        if scores is None or output is None:
+        scores, output = self._rows(site, path, leaves), next(iter(self._first(end, are_vectors).values()), None)
+        if not scores or output is None:
             return
         routers = (name for name in (mixture.router, parent_of(mixture.router)) if name != mixture.name)
-        chosen = next(
-            filter(None, (self._first(site._replace(name=name), _are_choices) for name in routers)), None
-        )
-        moved = rerouting(scores, output, chosen, self._choices_each(mixture, site, leaves[Which.BASELINE]))
+        chosen = next(filter(None, (self._first(site._replace(name=name), _are_choices) for name in routers)), {})
+        count = self._choices_each(mixture, site, leaves[Which.BASELINE])
+        # Under the right reading of flat rows, the tokens that moved are those whose outputs stand out.
+        readings = (rerouting(own, output, chosen.get(axes), count) for axes, own in scores.items())
+        moved = max(readings, key=lambda each: each.error)
         self._found[end] = moved
         if len(moved.tokens) and not moved.is_too_many:
             pairs = found.stream.alignment.pairs

@@ -64,7 +64,7 @@ def _aligned(sides: Sides, calls: list[list[ModelCall]]) -> Alignment | None:
         if not (source and baseline):
             break
         alignment = Alignment(source, baseline)
-        if best is None or 2 * alignment.pairing.unexplained < best.pairing.unexplained:
+        if best is None or 2 * alignment.pairing.misfit < best.pairing.unexplained:
             best = alignment
         if not best.pairing.unexplained:
             break

@@ -14,6 +14,8 @@ from easy_debug.tensors.trees import numbers_as_array
 
 # So many noises may part two correct values.
 _ROUNDING = 3.0
+# Fits that pair the same elements in another order differ by the rounding of their sums. The likelier one then stays.
+_BEYOND_ROUNDING = 0.999
 
 
 @dataclass(slots=True)
@@ -117,7 +119,7 @@ def run_task(task: Task, advance: Advance | None = None) -> Result:
             }
             closest = min(by_variants.values(), key=badness)
             # Estimates that cannot tell two fits apart must not prefer the one that says less. One number's is exact.
-            margin = 0.1 if closest.is_estimate and closest.size > 1 else 1.0
+            margin = 0.1 if closest.is_estimate and closest.size > 1 else _BEYOND_ROUNDING
             worst = max(by_variants, key=lambda pair: badness(by_variants[pair]))
             is_worse = best is not None and badness(closest)[:2] >= (best[0], best[1] * margin)
             settles_doubt = is_doubtful and by_variants[worst].error <= _ROUNDING * task.good_enough

@@ -73,7 +73,7 @@ class Alignment:
         self.pairing, self.readings = next(trials)
         for pairing, readings in trials if self.pairing.unexplained else ():
             # A reading that explains only a little more does so by chance.
-            if 2 * pairing.unexplained < self.pairing.unexplained:
+            if 2 * pairing.misfit < self.pairing.unexplained:
                 self.pairing, self.readings = pairing, readings
             if not self.pairing.unexplained:
                 break

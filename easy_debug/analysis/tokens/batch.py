@@ -55,6 +55,15 @@ class Batch:
         return self.ids.shape[1]
 
     @property
+    def is_described(self) -> bool:
+        """Whether its inputs would show padding. Positions that count on through it do not."""
+        return (
+            self.is_masked
+            or self.starts is not None
+            or bool(self.positions is not None and (self.positions[:, 1:] == 0).any())
+        )
+
+    @property
     def trains(self) -> bool:
         return any(call.has_gradients for call in self.calls)
 
@@ -197,7 +206,7 @@ class Manner(NamedTuple):
 def read_batch(calls: list[ModelCall], manner: Manner) -> Batch | None:
     """Return None if the call was given no text."""
     entry, leaf = calls[0].entry, _ids_leaf(calls[0])
-    if leaf is None:
+    if leaf is None or (manner.is_time_first and leaf.shape[0] == 1 < leaf.size):
         return None
 
     def by_rows(other: Leaf) -> np.ndarray:

@@ -69,6 +69,7 @@ class Pairing:
         self._free = [dict.fromkeys(range(len(texts))) for texts in self.texts]
         # Whether each side has fillers that the other lacks.
         self.has_filled, self._has_looked_closely = [False, False], False
+        self._repeated = 0
         self._pair_equals()
         self._pair_alike()
         for which in Which:
@@ -82,7 +83,18 @@ class Pairing:
     @property
     def unexplained(self) -> int:
         """How many tokens only one side has, though neither chose them itself."""
-        return sum(leftover.length for leftover in self.faults if leftover.kind is not Lone.SAMPLED)
+        return sum(map(self._weight, self.faults))
+
+    def _weight(self, leftover: Leftover) -> int:
+        if leftover.kind is Lone.CHANGED and leftover.other is not None:
+            a, b = (text.ids for text in self._both((leftover.number, leftover.other))[0])
+            return int(np.count_nonzero(a != b)) if len(a) == len(b) else leftover.length
+        return leftover.length * (leftover.kind is not Lone.SAMPLED)
+
+    @property
+    def misfit(self) -> int:
+        """The same, and the tokens that are taken for repeated. A few ids begin some sequence by chance."""
+        return self.unexplained + self._repeated
 
     def _both(self, numbers: tuple[int, int]) -> tuple[list[Text], list[_Core]]:
         return [texts[n] for texts, n in zip(self.texts, numbers)], [
@@ -195,6 +207,7 @@ class Pairing:
                 self._note_sampled_again(which, numbers)
             elif common and common == len(core.ids):
                 self._link(numbers)
+                self._repeated += common * (text.prompt is None)
                 if common == len(self._cores[which.other][other].ids) or text.trains:
                     self.leftovers.append(
                         Leftover(Lone.REPEATED, which, number, 0, len(text.ids), text.trains, other)

@@ -223,7 +223,7 @@ class Batches:
     def run_ids(self) -> set[int]:
         """Where no input marks any padding: the id that most rows repeat at one of their ends."""
         unmarked = (
-            ids for batch in self.batches for ids in (None if batch.is_masked else batch.ids, batch.result)
+            ids for batch in self.batches for ids in (None if batch.is_described else batch.ids, batch.result)
         )
         rows = [ids for ids in unmarked if ids is not None and ids.shape[1] > 1 and not self.masked_ids]
         runs = (ids[ids[:, end] == ids[:, beside], end] for ids in rows for end, beside in ((0, 1), (-1, -2)))
