@@ -236,7 +236,7 @@ class _RunComparison:
         if pair.leeway and pair.results and (difference := _difference(pair)):
             pair.uncertain = _REPEATS
             pair.left_out = _REPEATS if difference.error <= pair.leeway else ""
-        elif _lies_among_parts(pair):
+        elif not pair.sums_up_batch and _lies_among_parts(pair):
             pair.uncertain = _OFF_THE_MEAN
         is_payload = pair.role is Role.COLLECTIVE and pair.is_incidental
         if is_payload and self.source.offset:

@@ -17,7 +17,8 @@ _TIE, _STEPS = 6.0, 4.0
 _STANDS_OUT = 3.0
 # Where the number of choices was not recorded, a tie may lie between any two of the highest scores.
 _MOST_CHOICES = 8
-# bfloat16 was seen to move about 5% of the tokens in each layer of 16 experts. Far more means that the router barely tells experts apart.
+# bfloat16 was seen to move about 5% of a layer's tokens among 16 experts.
+# Far more means that the router barely tells its experts apart.
 MOST_REROUTED = 0.25
 
 
