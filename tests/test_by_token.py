@@ -235,6 +235,8 @@ def test_nothing_after_a_token_that_was_chosen_otherwise_is_blamed_and_all_befor
     assert [(each.code, each.cause, each.position) for each in report.findings] == [
         ("token-mismatch", "sampling", 5)
     ]
+    from_first = inferred("from first", decoding([other]))
+    assert ed.compare_runs(from_first, inferred("its baseline", decoding([TEXTS[2]]))).first.cause == "sampling"
     model = Model()
     model.head.register_forward_hook(lambda module, args, output: output * 1.01)
     assert named(ed.compare_runs(inferred("faulty", decoding([other], prompt=3), model), baseline))[1] == "head"
@@ -270,6 +272,18 @@ def test_an_encoder_with_types_of_tokens_an_inverse_mask_and_pooled_outputs():
     assert named(ed.compare_runs(trained("faulty", split, Classifier(1.01)), baseline)) == ("input", "head", "0")
 
 
+def test_types_of_tokens_that_are_all_zero_are_no_positions():
+    def run(name, texts):
+        whole = padded(texts)
+        return trained(
+            name,
+            [{"is_padding": whole["mask"] == 0, "ids": whole["ids"], "types": 0 * whole["ids"]}],
+            Classifier(),
+        )
+
+    ed.compare_runs(run("shuffled", TEXTS[::-1]), run("baseline", TEXTS)).assert_ok()
+
+
 def test_dumps_are_compared_by_token_too():
     def run(name, batch, scale=1.0):
         model = Model()
@@ -302,7 +316,8 @@ def test_fingerprints_of_other_arrangements_are_inconclusive_with_the_command_th
         inferred(name, use, level="fingerprint")
         for name, use in (("a", decoding(TEXTS[:1])), ("b", [packed(TEXTS[:1])]))
     )
-    assert ed.compare_runs(decoded, prefilled).verdict == "inconclusive"
+    report = ed.compare_runs(decoded, prefilled)
+    assert report.verdict == "inconclusive" and "`easy-debug run --level tensor`" in report.warnings[0]
 
 
 class Tail(nn.Module):

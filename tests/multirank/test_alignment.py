@@ -2,6 +2,7 @@
 
 import pytest
 from launching import SCRIPTS, python, torchrun
+from recording import needs_torch
 from texts import named
 
 import easy_debug as ed
@@ -11,6 +12,7 @@ pytestmark = pytest.mark.xdist_group("alignment")
 
 @pytest.fixture(scope="module")
 def compared(tmp_path_factory):
+    needs_torch("2.7")
     root = tmp_path_factory.mktemp("spread")
     for launcher in ([], torchrun(2)):
         python(*launcher, SCRIPTS / "spread.py", cwd=root, EASY_DUMP_PATH=".")
@@ -41,3 +43,9 @@ def test_the_real_part_of_a_padded_vocabulary_is_compared(compared):
     for report in (compared("vocabulary-2", "vocabulary-1"), compared("vocabulary-1", "vocabulary-2")):
         assert report.ok and any("pads 37 to 48" in text for text in report.warnings), str(report)
     assert named(compared("vocabulary-2-faulty", "vocabulary-1"))[0] == "loss"
+
+
+def test_the_later_stages_of_a_pipeline_have_the_first_ones_tokens(compared):
+    report = compared("pipeline-2", "pipeline-1")
+    assert report.ok and "tokens paired by their ids" in str(report), str(report)
+    assert named(compared("pipeline-2-faulty", "pipeline-1")) == ("output", "head", "")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import replace
 
 from easy_debug.analysis.commands.collector import without_collector
@@ -16,13 +15,12 @@ from easy_debug.analysis.findings.evidence import JobNumber, RestOnlyScaled, Set
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.matching import environments
 from easy_debug.analysis.matching.compared_run import ComparedRun, chosen_attempt
-from easy_debug.analysis.matching.folded_steps import folding
+from easy_debug.analysis.matching.compared_steps import ComparedSteps
 from easy_debug.analysis.matching.inferences import Inferences
 from easy_debug.analysis.matching.pair import Pair, errors_of
 from easy_debug.analysis.matching.runs import Aligner
 from easy_debug.analysis.matching.step_of_one_run import Side
 from easy_debug.analysis.matching.step_offset import step_offset
-from easy_debug.analysis.matching.two_code_bases import translation
 from easy_debug.analysis.matching.unread_tokens import UnreadTokens
 from easy_debug.analysis.matching.unused_weights import NEVER_USED, UnusedWeights, Weight
 from easy_debug.analysis.measuring import common_factor
@@ -113,65 +111,24 @@ def _describe_guesses(source: Recipe, baseline: Recipe) -> str:
     return "; ".join(filter(None, (of_source, of_baseline and f"in the baseline, {of_baseline}")))
 
 
-def _why_filters_match_nothing(source: Run, baseline: Run, steps: list[int], options: Options) -> str | None:
-    # Against many ranks, a single process stays whole.
-    runs = [run for run in (source, baseline) if run.world_size > 1] or [source]
-    no_rank = next(filter(None, (completeness.why_no_rank_matches(run, options.ranks) for run in runs)), None)
-    return no_rank or completeness.why_no_step_matches(steps, options.steps)
-
-
 class _RunComparison:
     def __init__(self, source: Run, baseline: Run, noise: Run | None, options: Options):
         self.options = options
-        offset, reason = step_offset(source, baseline, options)
-        # Nothing is missing from a resumed run before it began.
-        start = max(offset, 0) if not options.steps else -math.inf
-
-        def selected(own: list[int], other: list[int]) -> list[int]:
-            steps = sorted({*(step + offset for step in own), *other})
-            return [step for step in steps if selects(options.steps, step) and (step >= start or not offset)]
-
-        self.steps = selected(source.steps_with_extras, baseline.steps_with_extras)
-        self.shown_steps = selected(source.steps, baseline.steps)
-        self.outcome = Outcome(has_many_ranks=source.world_size > 1, charts=Charts(self.steps, source.world_size))
+        self.outcome = Outcome(has_many_ranks=source.world_size > 1)
         self.outcome.adapter_failure = completeness.adapter_failure(source, baseline)
-        every_step = sorted({*(step + offset for step in source.steps_with_extras), *baseline.steps_with_extras})
-        if message := _why_filters_match_nothing(source, baseline, every_step, options):
-            self.outcome.cannot_judge(message)
-            self.steps = self.shown_steps = []
+        self.compared = ComparedSteps(source, baseline, options, self.outcome, may_fold=noise is None)
+        self.steps, self.source, self.baseline = (
+            self.compared.numbers,
+            self.compared.source,
+            self.compared.baseline,
+        )
+        self.outcome.charts = Charts(self.steps, source.world_size)
         for run in filter(None, (source, baseline, noise)):
             completeness.report_lost_indexes(run, self.outcome)
-        if reason:
-            self.outcome.notes.append(
-                f"{reason}, the source's step 0 is the baseline's step {offset}; see --step-offset"
-            )
-        if offset and (before := [step for step in every_step if step < start]):
-            self.outcome.notes.append(
-                f"not compared: {name_numbers('step', before)}, from before a run was resumed"
-            )
-
-        def open_runs() -> tuple[ComparedRun, ComparedRun]:
-            renamed = ComparedRun(source, self.steps, options, is_renamed=True, offset=offset)
-            return renamed, ComparedRun(baseline, self.steps, options)
-
-        self.folding = None if noise else folding(open_runs, self.steps)
-        self.source, self.baseline = open_runs()
-        if options.by_value and self.steps:
-            self.baseline.translation = translation(open_runs(), self.steps, self.outcome)
-        if self.folding:
-            self.steps = self.steps[:1]
-            self.shown_steps = sorted({*self.folding.steps[0], *self.folding.steps[1]})
-            self.outcome.notes += self.folding.notes()
-        self.noise = (
-            ComparedRun(
-                noise,
-                self.steps,
-                options,
-                offset=step_offset(noise, baseline, replace(options, step_offset=None)).steps,
-            )
-            if noise
-            else None
-        )
+        self.noise = None
+        if noise:
+            offset = step_offset(noise, baseline, replace(options, step_offset=None)).steps
+            self.noise = ComparedRun(noise, self.steps, options, offset=offset)
         self.aligner, self.noise_aligner = Aligner(options), Aligner(options)
         self.comparison = Comparison(options, self.outcome, (self.source, self.baseline))
         self.comparison.job_numbers = {run.world_size: JobNumber.WORLD_SIZE for run in (source, baseline)}
@@ -190,14 +147,11 @@ class _RunComparison:
         return errors_of(pairs)
 
     def step(self, step: int, run_tasks: Mapper) -> None:
-        runs = zip(Which, (self.source, self.baseline))
-        source, baseline = (
-            self.folding.side(which, run) if self.folding else run.side(step) for which, run in runs
-        )
+        source, baseline = self.compared.sides(step)
         self.replicas.begin_step(step, (source, baseline))
         pairs = self.aligner.pairs(step, source, baseline)
         self.inferences.take(step, self.aligner.beyond)
-        self.unread.start_step(trains=all(side.optimizers for side in (source, baseline)))
+        self.unread.start_step(step, (source, baseline))
         _measure(pairs, run_tasks)
         damaged = self.source.files.settle(self.outcome, run_tasks) | self.baseline.files.settle(
             self.outcome, run_tasks
@@ -346,14 +300,13 @@ class _RunComparison:
         for note in [*self.aligner.fitter.notes, *self.aligner.fitter.padded.notes(), *self.options.unmatched()]:
             outcome.warn(note)
         self.inferences.finish()
-        is_forward_only = self.folding is not None and self.folding.trainer is not None
-        if is_forward_only or self.aligner.fitter.padded.notes() or self.options.by_value:
+        if self.compared.is_forward_only or self.aligner.fitter.padded.notes() or self.options.by_value:
             outcome.note_inexact("the start, as the runs do not hold the same values")
         self.tally.finish()
-        if self.shown_steps:
+        if self.compared.shown:
             ranks, others = len(self.source.present), len(self.baseline.present)
             against = "" if ranks == others else f" against {others}"
-            outcome.scope = f"on {count(ranks, 'rank')}{against}, {name_numbers('step', self.shown_steps)}"
+            outcome.scope = f"on {count(ranks, 'rank')}{against}, {name_numbers('step', self.compared.shown)}"
         return outcome
 
 

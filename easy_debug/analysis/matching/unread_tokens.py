@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from easy_debug.analysis.matching.pair import Pair
-from easy_debug.analysis.matching.step_of_one_run import Side
+from easy_debug.analysis.matching.step_of_one_run import Side, Sides
 from easy_debug.analysis.matching.step_tokens import entries
 from easy_debug.analysis.tokens import attention
 from easy_debug.analysis.tokens.batch import is_integer
@@ -50,38 +50,35 @@ def _are_other_masks(pair: Pair) -> bool:
     return is_estimate and all(map(attention.is_mask, leaves)) and leaves[0].dtype != leaves[1].dtype
 
 
+def _follows_batch(pair: Pair) -> bool:
+    """Weights and their gradients do not, unless a whole step is on one side only."""
+    is_lone_step = not all(side.by_rank for side in pair.sides or ())
+    return is_lone_step or pair.role.traits.of_call or pair.role in (Role.LOSS, Role.TOKENS, Role.DUMP)
+
+
 class UnreadTokens:
     def __init__(self) -> None:
         # The lanes of this step that cannot be lined up, and those in which padding may differ.
-        self._unaligned: dict[str, str] = {}
-        self._padded: dict[str, str] = {}
-        self._first_step: int | None = None
-        self._has_doubted = False
+        self._unaligned: set[str] = set()
+        self._padded: set[str] = set()
+        self._remedy, self._has_doubted = "", False
 
-    def start_step(self, trains: bool) -> None:
+    def start_step(self, step: int, sides: Sides) -> None:
         """Without updates, the calls of one text may lie in any steps."""
+        trains = all(side.optimizers for side in sides)
         self._has_doubted |= bool(self._unaligned or self._padded)
-        self._unaligned, self._padded = {} if trains else self._unaligned, {}
+        self._unaligned, self._padded = set() if trains else self._unaligned, set()
+        if not self._has_doubted:
+            self._remedy = f"record both with `easy-debug run --level tensor{f' --steps {step}' * trains}`"
 
     def doubt(self, pair: Pair) -> None:
         """Take each measured pair, in order."""
         lane = pair.site.lane
-        self._first_step = self._first_step if self._has_doubted else pair.step
-        remedy = f"record both with `easy-debug run --level tensor --steps {self._first_step}`"
         if pair.role is Role.INPUT and pair.sides and _is_unread_text(pair) and _differs(pair):
-            if _may_be_same_text(*(_ids(side, pair) for side in pair.sides)):
-                self._unaligned.setdefault(lane, f"the batches may hold the same tokens; {remedy}")
+            self._unaligned.update([lane] * _may_be_same_text(*(_ids(side, pair) for side in pair.sides)))
         elif pair.role is Role.INPUT and _are_other_masks(pair):
-            self._padded.setdefault(lane, f"the masks have other forms, so the padding may differ; {remedy}")
-        if not (
-            pair.role.traits.of_call
-            or pair.role in (Role.LOSS, Role.TOKENS, Role.DUMP)
-            or pair.lacking is not None
-        ):
-            return
-        if lane in self._unaligned and not (
-            pair.role.traits.of_parameter and pair.sides and all(side.by_rank for side in pair.sides)
-        ):
-            pair.trouble = f"cannot be aligned: {self._unaligned[lane]}"
-        elif lane in self._padded:
-            pair.uncertain = self._padded[lane]
+            self._padded.add(lane)
+        if lane in self._unaligned and _follows_batch(pair):
+            pair.trouble = f"cannot be aligned: the batches may hold the same tokens; {self._remedy}"
+        elif lane in self._padded and _follows_batch(pair):
+            pair.uncertain = f"the masks have other forms, so the padding may differ; {self._remedy}"

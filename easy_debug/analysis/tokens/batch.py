@@ -129,7 +129,8 @@ def _is_padding(ids: np.ndarray, slots: np.ndarray) -> bool:
 
 def _take_mask(batch: Batch, values: np.ndarray, trusts: bool) -> bool:
     is_wide_enough = values.ndim == 2 and len(values) == batch.rows and values.shape[1] >= batch.columns
-    if not is_wide_enough or not np.isin(values, (0, 1)).all():
+    # One column of zeros or ones is the position of a first or second token.
+    if not is_wide_enough or values.shape[1] == 1 or not np.isin(values, (0, 1)).all():
         return False
     own = values[:, -batch.columns :].astype(bool)
     for real in (own, ~own) if batch.real.all() else ():
@@ -165,7 +166,8 @@ def _take_positions(batch: Batch, values: np.ndarray) -> bool:
     if values.shape not in (batch.ids.shape, (1, batch.columns), (batch.columns,)):
         return False
     values = np.broadcast_to(values, batch.ids.shape)
-    if not _counts_up(values, batch.real):
+    # Zeros and ones alone are types of tokens.
+    if values.max() < min(batch.columns - 1, 2) or not _counts_up(values, batch.real):
         return False
     # Of two, the one that starts again tells more. The other counts the columns of a cache.
     if batch.positions is None or np.count_nonzero(values == 0) > np.count_nonzero(batch.positions == 0):

@@ -1,6 +1,7 @@
-"""Trains small models whose columns, vocabulary or experts are spread over the ranks, each with and without a fault."""
+"""Trains small models whose columns, vocabulary, experts or layers are spread over the ranks, each with and without a fault."""
 
 import os
+from collections import OrderedDict
 from functools import partial
 
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
 import easy_debug as ed
 
@@ -109,6 +111,35 @@ def vocabulary_run(name, is_faulty):
     ed.set_step(0)
 
 
+def pipeline_run(name, scale):
+    """One process pads its texts to the longest. A pipeline takes them in another order, and needs one length."""
+    torch.manual_seed(0)
+    layers = {"embed": nn.Embedding(WORDS, WIDTH), "act": nn.Tanh(), "head": nn.Linear(WIDTH, WORDS)}
+    texts = [torch.randint(1, WORDS, (length,)) for length in (5, 9, 7, 4)]
+    ids = nn.utils.rnn.pad_sequence(texts, batch_first=True)
+    layers["head"].register_forward_hook(lambda module, args, output: output * scale)
+    own = list(layers.items())
+    model = nn.Sequential(OrderedDict(own if WORLD == 1 else own[2:] if RANK else own[:2]))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def loss(logits, targets):
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=0, reduction="sum")
+
+    ed.set_run_id(name)
+    with ed.watch(model, optimizer):
+        if WORLD == 1:
+            loss(model(ids), ids).backward()
+        else:
+            ids = F.pad(ids.flip(0), (0, 3))
+            schedule = ScheduleGPipe(
+                PipelineStage(model, RANK, WORLD, torch.device("cpu")), 2, loss, scale_grads=False
+            )
+            schedule.step(target=ids) if RANK else schedule.step(ids)
+        optimizer.step()
+    ed.reset_run_id()
+    ed.set_step(0)
+
+
 if WORLD > 1:
     dist.init_process_group("gloo")
 for how, order in ORDERS.items() if WORLD > 1 else [("row", ORDERS["row"])]:
@@ -121,5 +152,6 @@ for numbering in ("global", "local", "dealt")[: 3 if WORLD > 1 else 1]:
         spread_run(f"{numbering}-{WORLD}{'-faulty' * bool(forgets)}", partial(Experts, numbering), rows, forgets)
 for is_faulty in (False, True)[:WORLD]:
     vocabulary_run(f"vocabulary-{WORLD}{'-faulty' * is_faulty}", is_faulty)
+    pipeline_run(f"pipeline-{WORLD}{'-faulty' * is_faulty}", 1.01 if is_faulty else 1.0)
 if WORLD > 1:
     dist.destroy_process_group()
