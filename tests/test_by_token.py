@@ -424,3 +424,19 @@ def test_ids_with_time_first_and_a_packed_sequence():
     baseline = run("baseline", TEXTS)
     ed.compare_runs(run("shuffled", TEXTS[::-1], 2), baseline).assert_ok()
     assert named(ed.compare_runs(run("faulty", TEXTS[::-1], 2, 1.01), baseline))[1] in ("rnn", "head")
+
+
+class ByLengths(Model):
+    def forward(self, ids, lengths):
+        positions = torch.cat([torch.arange(length) for length in lengths.diff()])
+        return super().forward(ids[None], positions=positions[None])
+
+
+def test_flat_ids_with_cumulative_lengths():
+    def run(name, texts):
+        lengths = torch.tensor([0, *map(len, texts)]).cumsum(0)
+        return inferred(name, [{"ids": packed(texts)["ids"][0], "lengths": lengths}], ByLengths())
+
+    baseline = run("baseline", TEXTS)
+    ed.compare_runs(run("shuffled", TEXTS[::-1]), baseline).assert_ok()
+    assert named(ed.compare_runs(run("joined", [TEXTS[1] + TEXTS[0], *TEXTS[2:]]), baseline))[0] == "input"

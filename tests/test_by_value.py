@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from launching import PROJECT, python
 from recording import cli, numbers, recording
 from safetensors.torch import save_file
 from texts import named
@@ -279,3 +280,17 @@ def test_models_whose_outputs_do_not_pair_do_not_pass():
     assert not ed.compare_runs(
         run("port", port, 1), run("original", Original(), 1), by_value=True, include="^$|wq"
     ).ok
+
+
+def test_the_map_shows_layers_in_another_order():
+    port = Port()
+    port.blocks = nn.Sequential(*port.blocks[::-1])
+    report = ed.compare_runs(run("port", port, 1), run("original", Original(), 1), by_value=True)
+    assert not report.ok and "blocks.0.wq.weight = h.1.qkv.weight" in str(report)
+
+
+def test_verify_takes_the_original_from_a_script():
+    example = PROJECT / "examples/port.py"
+    python("-m", "easy_debug", "run", "--no-check", example, "port", "--fault")
+    ran = python("-m", "easy_debug", "verify", "--by-value", "logs/default", example, "original", check=False)
+    assert ran.returncode == 1 and ran.stdout.startswith("DIFFERENT  input of down")

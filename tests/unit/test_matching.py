@@ -144,3 +144,16 @@ def test_a_tied_parameter_pairs_under_any_of_its_names():
 def test_pieces_that_fit_in_no_way_are_not_judged():
     report = against_whole(lambda process: process.record("output", "x", values(5, 7, seed=process.rank)), 2)
     assert report.verdict == "inconclusive" and "cannot be aligned" in report.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "padding", "verdict"), [(50, 1, "close"), (20, 0, "close"), (20, 1, "inconclusive")]
+)
+def test_shards_are_taken_as_padded_if_most_of_them_is_real_or_the_rest_is_zero(rows, padding, verdict):
+    whole = values(64, 8)
+    whole[rows:] *= padding
+    source = build(
+        "source", lambda process: process.record("param", "w", whole[32 * process.rank :][:32]), world=2
+    )
+    baseline = build("baseline", lambda process: process.record("param", "w", whole[:rows]))
+    assert ed.compare_runs(source, baseline).verdict == verdict
