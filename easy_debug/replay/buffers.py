@@ -9,6 +9,7 @@ import torch
 from easy_debug.analysis.findings.finding import Cause
 from easy_debug.analysis.judging.lockstep import Stretch
 from easy_debug.analysis.resharding.assembly import Assembly
+from easy_debug.analysis.resharding.recipes import Recipe
 from easy_debug.replay import values
 from easy_debug.replay.recorded import joining
 from easy_debug.replay.recorded.model_step import ModelStep
@@ -35,7 +36,9 @@ class Buffers:
 
     def _whole(self, step: ModelStep, name: str) -> Assembly | None:
         ways = joining.ways_of_state(step, step.records(Role.BUFFER, [name]))
-        return next(map(joining.built, joining.of_shape(ways, self._reference.buffers[name].as_built.shape)), None)
+        return next(
+            map(Recipe.build_plainly, joining.of_shape(ways, self._reference.buffers[name].as_built.shape)), None
+        )
 
     def compare(self, step: ModelStep, referee: Referee) -> None:
         """One that differs is then taken from the job, so that it is found once and not at each use."""

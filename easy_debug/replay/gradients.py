@@ -229,7 +229,7 @@ class Gradients:
         records, own = self._records(Role.LOCAL_GRAD, name), self._own(name)
         weighings = []
         for way in joining.of_shape(joining.ways_of_state(self._step, records), own.shape):
-            whole = joining.built(way)
+            whole = way.build_plainly()
             if (sampled := joining.sampled(whole)) is not None:
                 theirs = values.samples_as_whole(sampled[1], whole.leaf.dtype, whole.ranks)
                 ours = torch.from_numpy(values.elements(own, sampled[0]))

@@ -15,6 +15,7 @@ from easy_debug.analysis.findings.finding import Cause, Kind
 from easy_debug.analysis.laws.audit import number_in
 from easy_debug.analysis.laws.sampled import norm
 from easy_debug.analysis.resharding.assembly import Assembly
+from easy_debug.analysis.resharding.recipes import Recipe
 from easy_debug.replay import values
 from easy_debug.replay.recorded import joining
 from easy_debug.replay.recorded.model_step import ModelStep
@@ -46,7 +47,7 @@ class Moments:
         if shape == self._reference.shapes[name]:
             return self._weights.whole(step, Role.OPTIMIZER_STATE, name, key)
         ways = joining.ways_of_state(step, step.records(Role.OPTIMIZER_STATE, self._reference.names[name]), key)
-        return next(map(joining.built, joining.of_shape(ways, shape)), None)
+        return next(map(Recipe.build_plainly, joining.of_shape(ways, shape)), None)
 
     def _hand_moment(
         self, step: ModelStep, name: str, key: str, own: torch.Tensor, is_own_sound: bool, referee: Referee

@@ -27,7 +27,7 @@ def _replicated(
     for records in step.held[Role.BUFFER].values():
         # A buffer that nothing declares may well be each rank's own.
         for way in joining.ways_of_state(step, records)[:1] if records[0].record.layout else ():
-            yield records[0], joining.built(way)
+            yield records[0], way.build_plainly()
 
 
 def _fault(spot: Spot, whole: Assembly, referee: Referee) -> Judgement:

@@ -153,7 +153,7 @@ class Updates:
                 weight.began_rounded = True
         elif moved := _with_samples_before(step, self._reference.names[name]):
             ways = joining.of_shape(joining.ways_of_state(step, moved), parameter.shape)
-            if sampled := next((joining.sampled(joining.built(way)) for way in ways), None):
+            if sampled := next((joining.sampled(way.build_plainly()) for way in ways), None):
                 values.set_elements(parameter, *sampled)
                 weight.is_whole = False
         if weight.left and (sampled := joining.sampled(weight.left)):

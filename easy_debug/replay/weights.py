@@ -44,7 +44,9 @@ class Weights:
     def whole(self, step: ModelStep, role: Role, name: str, path: str = "") -> Assembly | None:
         """Return a weight, or what is cut as it is."""
         ways = joining.ways_of_state(step, step.records(role, self._reference.names[name]), path)
-        fitting = [(_cut(way), joining.built(way)) for way in joining.of_shape(ways, self._reference.shapes[name])]
+        fitting = [
+            (_cut(way), way.build_plainly()) for way in joining.of_shape(ways, self._reference.shapes[name])
+        ]
         # Pieces that differ are shards sooner than replicas.
         fewest = min((whole.variants for _, whole in fitting), default=0)
         wholes = {cut: whole for cut, whole in reversed(fitting) if whole.variants == fewest}

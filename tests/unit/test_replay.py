@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from easy_debug.analysis.resharding.recipes import Cell, Piece, recipes
+from easy_debug.analysis.resharding.recipes import Cell, Piece, Recipe, recipes
 from easy_debug.capture.probes.arguments import describe_arguments
 from easy_debug.capture.probes.filters import tensors_in
 from easy_debug.replay.lockstep import arguments, containers
@@ -77,6 +77,6 @@ def test_samples_of_plain_shards_lie_where_the_joined_tensor_has_them(ranks, row
         leaf = Leaf("", "float32", dense.shape, digest=str(rank))
         leaf.samples = samples.take(leaf, dense)
         pieces.append(Piece(StoredLeaf(leaf, None, value=dense), rank, Cell(0, 0), 0, None))
-    for whole in map(joining.built, recipes(pieces, Role.PARAM, "")):
+    for whole in map(Recipe.build_plainly, recipes(pieces, Role.PARAM, "")):
         positions, values = joining.sampled(whole)
         assert np.array_equal(loaded(whole, torch.float32, CPU).numpy().ravel()[positions], values)

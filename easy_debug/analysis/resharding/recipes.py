@@ -179,10 +179,9 @@ class Recipe:
             guesses.append((self.outer, "the parts of the batch"))
         return guesses
 
-    def build(self, order: BatchOrder, batch_sizes: dict[Cell, int], scale: float = 1.0) -> Assembly:
+    def build(self, order: BatchOrder, batch_sizes: dict[Cell, int]) -> Assembly:
         parts = [self._join(self.inner, group, order, batch_sizes) for group in self.groups]
-        whole = self._join(self.outer, parts, order, batch_sizes)
-        return whole if scale == 1 else assembly.as_terms([whole], [scale])
+        return self._join(self.outer, parts, order, batch_sizes)
 
     def build_plainly(self) -> Assembly:
         """For a value whose parts lie in the order of their ranks."""

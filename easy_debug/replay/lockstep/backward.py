@@ -15,7 +15,7 @@ from easy_debug.analysis.findings.finding import Cause
 from easy_debug.analysis.judging.lockstep import Stretch
 from easy_debug.analysis.matching.sibling_blocks import siblings_agree
 from easy_debug.analysis.resharding.assembly import Assembly
-from easy_debug.analysis.resharding.recipes import Join
+from easy_debug.analysis.resharding.recipes import Join, Recipe
 from easy_debug.replay import values
 from easy_debug.replay.lockstep.context import PassContext, signatures
 from easy_debug.replay.recorded import joining
@@ -106,7 +106,7 @@ class Backward:
         is_replicated = len(boundary.records) > 1 and siblings_agree(self._context.recorded.side, site, path)
         ways = joining.of_shape(joining.ways_of_call(boundary.gradients, path, is_replicated), shape)
         ways.sort(key=lambda way: way.inner != output.join)
-        return sorted(map(joining.built, ways), key=lambda whole: whole.variants), is_replicated
+        return sorted(map(Recipe.build_plainly, ways), key=lambda whole: whole.variants), is_replicated
 
     def _on_gradient(self, edge: Edge, gradient: Tensor | None) -> Tensor | None:
         if gradient is None:

@@ -152,7 +152,7 @@ class Forward:
             for leaf in boundary.record.leaves:
                 if leaf.dtype.startswith("int") and leaf.size == size:
                     ways = joining.of_shape(joining.ways_of_call(boundary.records, leaf.path), leaf.shape)
-                    yield from (values.loaded(joining.built(way), torch.long, "cpu") for way in ways[:1])
+                    yield from (values.loaded(way.build_plainly(), torch.long, "cpu") for way in ways[:1])
 
     # Judging
 
@@ -169,7 +169,7 @@ class Forward:
                 leaves.append(_Leaf(path, tensor, spot, ways, None, join or SAME))
                 continue
             weighing = context.referee.weigh(
-                spot, list(map(joining.built, ways)), tensor, Stretch(max(frame.noise, self._least_noise))
+                spot, list(map(Recipe.build_plainly, ways)), tensor, Stretch(max(frame.noise, self._least_noise))
             )
             leaves.append(_Leaf(path, tensor, spot, ways, weighing, ways[weighing.fit].inner))
         return leaves
@@ -272,7 +272,7 @@ class Forward:
     def _with_jobs_mask(self, frame: Frame, boundary: Boundary, output: Tensor) -> Tensor:
         ways = joining.of_shape(joining.ways_of_call(boundary.records, ""), output.shape)
         given = next(tensors_in((frame.args, frame.kwargs))).content
-        masked = draws.with_jobs_mask(frame.module, given, output, list(map(joining.built, ways)))
+        masked = draws.with_jobs_mask(frame.module, given, output, list(map(Recipe.build_plainly, ways)))
         # Whichever mask it is, a difference that remains is no matter of chance.
         frame.has_drawn = False
         if masked is None:
@@ -334,6 +334,6 @@ class Forward:
             context.referee.leave_out(leaf.spot.words, _UNALIGNED)
             return
         finding = new_finding("shape-mismatch", Kind.SHAPE, leaf.spot, context.ranks)
-        theirs = tensor_type(joining.built(ways[0]).leaf.dtype, ways[0].shape)
+        theirs = tensor_type(ways[0].build_plainly().leaf.dtype, ways[0].shape)
         finding.evidence.append(TypesDiffer(theirs, tensor_type(dtype_name(leaf.tensor.dtype), leaf.tensor.shape)))
         context.explains_rest = context.explains_rest or context.referee.fault(leaf.spot, context.ranks, finding)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from easy_debug.analysis.resharding.recipes import Recipe
 from easy_debug.base.errors import EasyDebugError, describe
 from easy_debug.replay import values
 from easy_debug.replay.lockstep import arguments
@@ -34,7 +35,7 @@ class NotReplayed(Exception):
 def _inputs(context: PassContext, dtype: torch.dtype | None, device: torch.device) -> dict[str, Tensor]:
     entry, tensors = context.recorded.entry, {}
     for leaf in entry.record.leaves:
-        wholes = list(map(joining.built, joining.ways_of_call(entry.records, leaf.path)[:1]))
+        wholes = list(map(Recipe.build_plainly, joining.ways_of_call(entry.records, leaf.path)[:1]))
         if not wholes or wholes[0].variants > 1:
             raise NotReplayed(
                 Doubt("the ranks that share this call were given different parts of its input", True), True

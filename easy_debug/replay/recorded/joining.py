@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from easy_debug.analysis.resharding.assembly import Assembly
-from easy_debug.analysis.resharding.recipes import Cell, CommonOrder, Piece, Recipe, recipes
+from easy_debug.analysis.resharding.recipes import Cell, Piece, Recipe, recipes
 from easy_debug.replay.recorded.model_step import ModelStep
 from easy_debug.schema.layouts import FlatShard, MeshShard
 from easy_debug.schema.leaf import Leaf
@@ -64,10 +64,6 @@ def ways_of_state(step: ModelStep, records: Sequence[StoredRecord], path: str = 
 
 def of_shape(ways: Iterable[Recipe], shape: Sequence[int]) -> list[Recipe]:
     return [way for way in ways if way.shape == tuple(shape)]
-
-
-def built(way: Recipe) -> Assembly:
-    return way.build(CommonOrder.BY_RANK, {})
 
 
 def has_values(whole: Assembly) -> bool:

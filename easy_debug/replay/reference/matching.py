@@ -27,7 +27,7 @@ def differences(step: ModelStep, shapes: Mapping[tuple[str, ...], Shape]) -> lis
         if not records:
             found.append(f"{names[0]} {list(shape)} is only in the reference")
         elif ways and not joining.of_shape(ways, shape):
-            likeliest = min(ways, key=lambda way: joining.built(way).variants)
+            likeliest = min(ways, key=lambda way: way.build_plainly().variants)
             found.append(f"{names[0]} is {list(likeliest.shape)} in the run and {list(shape)} in the reference")
     own = {name for names in shapes for name in names}
     only_recorded = [
