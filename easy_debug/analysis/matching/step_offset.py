@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -96,7 +97,9 @@ def step_offset(source: Run, baseline: Run, options: Options) -> Offset:
         run.steps[:1] == [0] and any(index.events(OptimizerFacts) for index in run.indexes) for run in runs
     ):
         return Offset(0)
-    if found := _resumed_at(next(_sizes(source, options, options.renamed)), _sizes(baseline, options, str)):
+    of_source, of_baseline = _sizes(source, options, options.renamed), _sizes(baseline, options, str)
+    source_start, baseline_start = next(of_source), next(of_baseline)
+    if found := _resumed_at(source_start, itertools.chain([baseline_start], of_baseline)):
         return found
-    found = _resumed_at(next(_sizes(baseline, options, str)), _sizes(source, options, options.renamed))
+    found = _resumed_at(baseline_start, itertools.chain([source_start], of_source))
     return Offset(-found.steps, found.reason) if found else Offset(0)
