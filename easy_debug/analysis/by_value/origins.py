@@ -11,12 +11,11 @@ import numpy as np
 
 from easy_debug.analysis.by_value.lines import COLUMNS, ROWS, as_lines
 from easy_debug.analysis.resharding.assembly import load_dense
+from easy_debug.analysis.resharding.recipes import Shape
 from easy_debug.schema.leaf import Leaf, Stats
 from easy_debug.store.runs.read_values import StoredLeaf
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.digest import digest_bytes
-
-Shape = tuple[int, ...]
 
 
 class Piece(NamedTuple):

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from easy_debug.analysis.resharding.assembly import Assembly
 from easy_debug.analysis.resharding.recipes import Cell, Piece, Shape, recipes
 from easy_debug.base.errors import EasyDebugError
-from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
-from easy_debug.store.runs.index import Index
+from easy_debug.store.runs.step_reader import Writers
 from easy_debug.store.runs.stored_record import StoredRecord
-
-Writers = Sequence[tuple[Index, list[Record]]]
 
 
 def _pieces(writers: Writers, run: str) -> dict[str, list[Piece]]:

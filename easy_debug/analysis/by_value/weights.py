@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from easy_debug.analysis.by_value.lines import COLUMNS, ROWS, Lines, lines_of
-from easy_debug.analysis.by_value.origins import Origin, Piece, Shape
+from easy_debug.analysis.by_value.origins import Origin, Piece
 from easy_debug.analysis.resharding.assembly import Assembly, Whole
+from easy_debug.analysis.resharding.recipes import Shape
 from easy_debug.schema.record import parent_of
 
 # Shorter lines are equal by chance.

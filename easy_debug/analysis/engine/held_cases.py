@@ -47,7 +47,7 @@ class HeldCases:
             self._tally.outcome.note_inexact(pair.place, pair.step)
         self._held = []
 
-    def release(self) -> list[Case]:
+    def _release(self) -> list[Case]:
         held, self._held = self._held, []
         for case in held:
             case.pair.evidence += [LedToDifference()] * (case.pair.standing is Standing.DESCRIBES)
@@ -72,7 +72,7 @@ class HeldCases:
     def _after_difference(self, pair: Pair) -> list[Case]:
         user = pair.site.name if pair.role is Role.OUTPUT else self._caller(pair.site.name)
         if self._is_used_by(user) or any(case.pair.standing is Standing.GUESSED for case in self._held):
-            return self.release()
+            return self._release()
         self._held = []  # Something else went wrong first.
         return []
 

@@ -121,10 +121,6 @@ def plain_leaf(record: Record | None) -> Leaf | None:
     return None if leaf.path or leaf.samples is None or stats.nan_count or stats.inf_count else leaf
 
 
-def module_of(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
 class Holding(NamedTuple):
     """Where an optimizer has a parameter."""
 

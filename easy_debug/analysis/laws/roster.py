@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from easy_debug.analysis.laws.process_step import ProcessStep, module_of
+from easy_debug.analysis.laws.process_step import ProcessStep
 from easy_debug.analysis.options import Options
 from easy_debug.schema.events import OptimizerFacts
-from easy_debug.schema.record import Record
+from easy_debug.schema.record import Record, parent_of
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.run import Run
 from easy_debug.store.runs.stored_record import StoredRecord
@@ -71,9 +71,9 @@ class Roster:
         if any(not turn.skipped for turn in turns):
             self._with_gradient.update(record.name for record in made)
             called = {record.name for record in process.outputs}
-            self.containers.update(module_of(name) for name in called if name)
+            self.containers.update(parent_of(name) for name in called if name)
             trainable = (name for name, record in process.weights.items() if not record.frozen)
-            self._called.update(name for name in trainable if module_of(name) in called)
+            self._called.update(name for name in trainable if parent_of(name) in called)
 
     def _see(self, process: ProcessStep, record: Record) -> None:
         if record.name not in self.members:

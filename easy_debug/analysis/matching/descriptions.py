@@ -10,6 +10,7 @@ from easy_debug.analysis.matching.step_of_one_run import PlacedLeaf, Sides
 from easy_debug.analysis.tokens import attention
 from easy_debug.analysis.tokens.batch import Batch, is_integer
 from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.record import ancestors_of
 from easy_debug.schema.roles import Role
 
 DESCRIBES = "masks, positions and counts are judged by the outputs that they lead to"
@@ -41,7 +42,7 @@ class Descriptions:
     def _with_weights(self) -> set[str]:
         sites = (site for side in self._sides for records in side.by_rank.values() for site in records)
         names = {site.name for site in sites if site.role is Role.PARAM}
-        return {name[:at] for name in names for at, char in enumerate(name) if char == "."}
+        return {module for name in names for module in ancestors_of(name) if module}
 
     def has_weights(self, module: str) -> bool:
         """Any module may, if no weights were recorded."""

@@ -7,14 +7,11 @@ from collections.abc import Hashable, Mapping
 
 from easy_debug.analysis.matching.reread_records import Spot, Witnesses
 from easy_debug.schema.leaf import Signature
+from easy_debug.schema.record import parent_of
 from easy_debug.schema.roles import Role
 
 # Ranks with the same label are replicas.
 Classes = Mapping[int, Hashable]
-
-
-def _module(name: str) -> str:
-    return name.rpartition(".")[0]
 
 
 class UndeclaredState:
@@ -38,7 +35,7 @@ class UndeclaredState:
 
     def _take_for_shards(self, name: str) -> None:
         self.sharded.append(name)
-        self._sharded_in.setdefault(_module(name), name)
+        self._sharded_in.setdefault(parent_of(name), name)
 
     def _looks_sharded(self, spot: Spot, signatures: Mapping[int, Signature]) -> bool:
         """Shards split the ranks evenly. A few odd ranks, or the same numbers in another order, are a fault."""
@@ -72,7 +69,7 @@ class UndeclaredState:
             return
         name = spot.site.name
         self._constant.discard(name)
-        sibling = self._sharded_in.get(_module(name))
+        sibling = self._sharded_in.get(parent_of(name))
         if sibling and variants > 1 and variants >= len(set(self._classes[sibling].values())):
             self._classes[name] = self._classes[sibling]
             self._take_for_shards(name)

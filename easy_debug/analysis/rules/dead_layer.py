@@ -11,9 +11,10 @@ from easy_debug.analysis.findings.finding import Cause
 from easy_debug.analysis.findings.position import Position
 from easy_debug.analysis.findings.training import Constant
 from easy_debug.analysis.laws.edits import Edits
-from easy_debug.analysis.laws.process_step import ProcessStep, module_of
+from easy_debug.analysis.laws.process_step import ProcessStep
 from easy_debug.analysis.laws.recent_changes import RecentChanges
 from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.record import parent_of
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.stored_record import StoredRecord
 
@@ -45,9 +46,9 @@ def _blocking(process: ProcessStep) -> set[str]:
     learns: dict[str, bool] = {}
     for name, record in (each for turn in process.turns.values() for each in turn.gradients.items()):
         if record.leaves:
-            module = module_of(name)
+            module = parent_of(name)
             learns[module] = learns.get(module, False) or any(leaf.stats.norm != 0 for leaf in record.leaves)
-    owners = set(map(module_of, process.weights))
+    owners = set(map(parent_of, process.weights))
     return {
         record.name
         for before, record in itertools.pairwise(process.outputs)

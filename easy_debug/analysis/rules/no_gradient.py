@@ -5,8 +5,8 @@ from easy_debug.analysis.engine.law_rule import Breach, LawRule
 from easy_debug.analysis.findings.finding import Cause
 from easy_debug.analysis.findings.position import Tier
 from easy_debug.analysis.findings.training import NeverReached
-from easy_debug.analysis.laws.process_step import module_of
 from easy_debug.analysis.laws.roster import SETTLED_AFTER, Member, Roster
+from easy_debug.schema.record import parent_of
 from easy_debug.schema.roles import Role
 
 
@@ -47,7 +47,7 @@ class NoGradient(LawRule):
         ]
 
     def _is_certain(self, member: Member) -> bool:
-        return module_of(member.first.record.name) not in self._roster.containers
+        return parent_of(member.first.record.name) not in self._roster.containers
 
     def finish(self) -> None:
         self.has_judged = self._roster.has_gradients and bool(self._roster.held)
@@ -58,7 +58,7 @@ class NoGradient(LawRule):
             [
                 Breach(
                     member.first,
-                    [NeverReached(member.calls, module_of(member.first.record.name))],
+                    [NeverReached(member.calls, parent_of(member.first.record.name))],
                     is_certain,
                     sorted(member.ranks),
                 )

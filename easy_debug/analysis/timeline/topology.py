@@ -10,6 +10,7 @@ from easy_debug.base.selection import unpack_numbers
 from easy_debug.schema.events import ModelFacts
 from easy_debug.schema.layouts import Axis
 from easy_debug.schema.leaf import Leaf, Signature
+from easy_debug.schema.record import parent_of
 from easy_debug.schema.roles import PASS_ROLES, Role
 
 
@@ -46,7 +47,7 @@ def _guessed_stages(by_rank: ByRank) -> dict[int, int]:
             for site, stored in sites.items()
             if site.role in (Role.PARAM, Role.GRAD) and not stored.record.incidental
         }
-        layers = {name.rpartition(".")[0] for name in names} - {""}
+        layers = set(map(parent_of, names)) - {""}
         first = next((site.name for site in sites if site.role is Role.OUTPUT and site.name in layers), None)
         names = names or {site.name for site in sites if site.role is Role.OUTPUT and site.name}
         alike = (

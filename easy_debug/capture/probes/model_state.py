@@ -18,7 +18,7 @@ from easy_debug.device import accelerator
 from easy_debug.device.isolation import unobserved
 from easy_debug.schema.events import ModelFacts
 from easy_debug.schema.layouts import Axis, FlatShard, Layout, Local, MeshShard
-from easy_debug.schema.record import Record
+from easy_debug.schema.record import Record, parent_of
 from easy_debug.schema.roles import Role
 
 
@@ -33,10 +33,6 @@ def changed(before: dict[str, torch.Tensor]) -> list[str]:
     return [device for device, state in before.items() if not torch.equal(state, after[device])]
 
 
-def _module_of(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
 class WeightLeaves:
     """The ids of the leaves that hold a model's weights and buffers in this step. All names are whole ones."""
 
@@ -47,11 +43,11 @@ class WeightLeaves:
         self.fixed: dict[str, list[int]] = {}
         self._children: dict[str, list[str]] = {}
         for name in filter(None, modules):
-            self._children.setdefault(_module_of(name), []).append(name)
+            self._children.setdefault(parent_of(name), []).append(name)
 
     def add(self, names: list[str], leaf: int, is_fixed: bool) -> None:
         self.by_name[names[0]] = leaf
-        for module in map(_module_of, names):
+        for module in map(parent_of, names):
             self.own.setdefault(module, []).append(leaf)
             if is_fixed:
                 self.fixed.setdefault(module, []).append(leaf)
@@ -124,7 +120,7 @@ class ModelState:
 
     def named(self, name: str, values: Iterable[Value], layout: Layout | None) -> Named:
         """Return the record of tensors that have a parameter's or a buffer's name and layout."""
-        kind = self._kinds.get(_module_of(name))
+        kind = self._kinds.get(parent_of(name))
         if isinstance(layout, (FlatShard, MeshShard)):
             # It says where the elements lie, which the sketch needs.
             values = [value._replace(layout=layout) if _has_dims(value.content) else value for value in values]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from msgspec import structs
 
@@ -14,9 +14,9 @@ from easy_debug.replay.recorded.shares import add_passes
 from easy_debug.schema.record import Record, is_inside
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import Index
+from easy_debug.store.runs.step_reader import Writers
 from easy_debug.store.runs.stored_record import StoredRecord
 
-Writers = Sequence[tuple[Index, list[Record]]]
 _GENERATORS = "rng"
 _HELD = {Role.BUFFER, *(role for role in Role if role.traits.of_parameter)}
 

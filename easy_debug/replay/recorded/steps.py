@@ -16,12 +16,12 @@ from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.selection import selects
 from easy_debug.replay.recorded.mixing import Mixing
 from easy_debug.replay.recorded.model_step import ModelStep, RecordedModel
-from easy_debug.replay.recorded.models import RecordedModels, Writers
+from easy_debug.replay.recorded.models import RecordedModels
 from easy_debug.schema.events import Environment
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.run import Run
-from easy_debug.store.runs.step_reader import StepReader
+from easy_debug.store.runs.step_reader import StepReader, Writers
 
 
 class Step(NamedTuple):

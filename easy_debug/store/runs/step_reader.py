@@ -19,6 +19,8 @@ _WINDOW = 48 << 20
 _SPAN_BYTES = 200
 # One writer's lines of one step: read already, or as the spans to read.
 Lines = list[bytes] | np.ndarray
+# Each process's records of one step.
+Writers = Sequence[tuple[Index, list[Record]]]
 
 
 class StepReader:
