@@ -21,6 +21,10 @@ def _torch() -> Any:
     return sys.modules["torch"]
 
 
+def _cuda() -> Any:
+    return sys.modules["torch"].cuda
+
+
 def holds(tensor: Any) -> bool:
     """Whether reading the tensor would wait for a device."""
     return not tensor.is_cpu
@@ -32,7 +36,7 @@ def has_streams(tensor: Any) -> bool:
 
 def is_capturing(tensor: Any) -> bool:
     """Whether work on the tensor goes into a CUDA graph, during which nothing may be read or queried."""
-    return tensor.is_cuda and _torch().cuda.is_current_stream_capturing()
+    return has_streams(tensor) and _cuda().is_current_stream_capturing()
 
 
 def refuse_during_capture(tensor: Any) -> None:
@@ -58,10 +62,22 @@ def synchronize(device: Any) -> None:
         _torch().cuda.synchronize(device)
 
 
-def mark_stream() -> Marker:
-    event = _torch().cuda.Event()
-    event.record()
+def stream_of(tensor: Any) -> Any:
+    """Return the stream that this thread's work on the tensor goes to, or None where there are no streams.
+
+    It is the current one of the tensor's own device, which need not be the current device.
+    """
+    return _cuda().current_stream(tensor.device) if has_streams(tensor) else None
+
+
+def mark(stream: Any) -> Marker:
+    event = _cuda().Event()
+    event.record(stream)
     return event
+
+
+def graph_class() -> Any:
+    return _cuda().CUDAGraph
 
 
 def generator_states() -> dict[str, Any]:

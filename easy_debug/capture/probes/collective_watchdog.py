@@ -149,7 +149,7 @@ class Watchdog:
                 self._await_result(call.work, record_result)
                 return
             if not call.on_cpu and is_blocking and accelerator.has_streams(tensor):
-                call.marker = accelerator.mark_stream()
+                call.marker = accelerator.mark(accelerator.stream_of(tensor))
             else:
                 self._end(number, Ending.DONE if call.on_cpu else Ending.UNSEEN)
         if record_result and is_blocking:

@@ -19,6 +19,8 @@ from easy_debug.capture.runtime import autograd, hooks, patches
 from easy_debug.capture.runtime.guard import absorb_from_adapter
 from easy_debug.capture.runtime.imports import when_imported
 from easy_debug.capture.runtime.updates import STEP_CODE, callers, updates
+from easy_debug.device import accelerator
+from easy_debug.device.graph_capture import captures
 from easy_debug.ranks.job import job
 
 # Calls of a model that an adapter tells of: with its arguments and keyword arguments, and with its output.
@@ -153,8 +155,19 @@ class SharedPatches:
                 torch.autograd, autograd.RUN_BACKWARD, _before_backward, _after_backward, _after_backward
             ).undo
         )
+        self._observe_graph_captures()
         for adapter in registry.overriding("attach"):
             self._attach(adapter)
+
+    def _observe_graph_captures(self) -> None:
+        graph = accelerator.graph_class()
+
+        def ended(result: Any, *args: Any, **kwargs: Any) -> None:
+            captures.end(*args)
+
+        self._undo.append(captures.forget)
+        self._undo.append(patches.observe(graph, "capture_begin", captures.begin, failed=captures.end).undo)
+        self._undo.append(patches.observe(graph, "capture_end", after=ended, failed=captures.end).undo)
 
     def _attach(self, adapter: Adapter) -> None:
         adapters_job = _AdaptersJob(adapter, self._undo)
