@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from fake_gpu import FakeGpu
 from hypothesis import HealthCheck, settings
 
 import easy_debug as ed
@@ -43,6 +44,21 @@ def fresh_job(tmp_path, monkeypatch):
     failures._warned.clear()
     for name in set(os.environ) - set(before) - {"PYTEST_CURRENT_TEST"}:
         del os.environ[name]
+
+
+@pytest.fixture
+def gpu():
+    with FakeGpu().in_place() as fake:
+        yield fake
+        ed.reset_run_id()
+    assert not fake.faults
+
+
+@pytest.fixture(params=["cpu", "fake_gpu"])
+def each_device(request):
+    if request.param != "cpu":
+        request.getfixturevalue("gpu")
+    return request.param
 
 
 @pytest.fixture

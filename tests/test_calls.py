@@ -11,6 +11,8 @@ import easy_debug as ed
 from easy_debug.capture.recording import launch
 from easy_debug.store.runs.record_view import RecordView
 
+pytestmark = pytest.mark.usefixtures("each_device")
+
 
 class Pair(NamedTuple):
     values: torch.Tensor

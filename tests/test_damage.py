@@ -103,7 +103,7 @@ def test_the_newest_attempt_of_a_step_is_compared_and_the_report_says_so():
     assert ed.compare_runs(run, record("whole", attempt(range(4), None), 3)).verdict == "identical"
 
 
-def test_past_the_budget_statistics_remain_with_one_warning():
+def test_past_the_budget_fingerprints_remain_with_one_warning():
     with pytest.warns(RuntimeWarning, match="EASY_DUMP_MAX_BYTES") as caught:
         run = record("run", job, max_bytes="200kB")
     assert len(caught) == 1 and sum(path.stat().st_size for path in run.glob("step_*")) <= 200_000

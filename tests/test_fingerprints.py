@@ -1,5 +1,6 @@
 import itertools
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,8 +14,8 @@ from test_watch import awkward_job, masked_job
 
 import easy_debug as ed
 from easy_debug import easy_dump
-from easy_debug.capture.summaries import cpu, device, kernels
-from easy_debug.device import accelerator
+from easy_debug.capture.summaries import cpu, device, kernels, tables
+from easy_debug.device.transfer import Transfer
 from easy_debug.schema.layouts import MeshShard
 from easy_debug.schema.levels import Level
 from easy_debug.tensors import fingerprint
@@ -47,9 +48,8 @@ def test_the_device_computes_the_references_fingerprint(where, shape, dtype, str
     expected = cpu.summarise("", from_torch(tensor), Level.FINGERPRINT)
     on_device = type_leaf("", tensor, None)
     with torch.autocast(where, torch.bfloat16):
-        device.fetch(
-            [device.start(tensor.to(where), on_device, Level.FINGERPRINT, exact=True, expect_finite=False)]
-        )
+        summary = device.Summary(tensor.to(where), on_device, Level.FINGERPRINT, exact=True, expect_finite=False)
+        Transfer([summary]).receive()
         with_torch = cpu.summarise("", from_torch(tensor), Level.FINGERPRINT, tensor)
     for found in (on_device, with_torch):
         assert found.digest == expected.digest
@@ -73,10 +73,24 @@ def test_the_fingerprints_of_shards_add_up(rows, columns, placements):
     assert np.allclose(total, fingerprint.sketch(from_torch(whole), None), atol=1e-4)
 
 
-def test_tensors_larger_than_a_table_of_signs(monkeypatch):
-    monkeypatch.setattr(kernels, "_TABLE", 16)
-    tensor = numbers(5, 9, 37)
-    assert np.allclose(kernels.sketch(tensor, None), fingerprint.sketch(from_torch(tensor), None), atol=1e-3)
+@pytest.mark.parametrize("where", DEVICES)
+@given(st.lists(st.integers(1, 70), min_size=1, max_size=3), st.booleans(), st.booleans(), st.booleans())
+def test_tensors_larger_than_a_table_of_signs_and_a_piece(where, shape, transposed, sharded, masked):
+    tensor = numbers(*shape).transpose(0, -1) if transposed else numbers(*shape)
+    tensor = tensor.masked_fill(tensor > 1, -1e9).masked_fill(tensor < -2, math.nan) if masked else tensor
+    whole = (2 * len(tensor), *tensor.shape[1:])
+    layout = MeshShard(whole, ("S:0",), (2,), coordinate=(1,)) if sharded else None
+    dense, found = from_torch(tensor), type_leaf("", tensor, layout)
+    dense.layout = layout
+    expected = cpu.summarise("", dense, Level.FINGERPRINT)
+    with mock.patch.object(tables, "LENGTH", 16), mock.patch.multiple(kernels, _PIECE=1024, _LONG_ROW=32):
+        Transfer([device.Summary(tensor.to(where), found, Level.FINGERPRINT, True, not masked)]).receive()
+    tables.kept.clear()
+    assert (found.digest, found.mask is None) == (expected.digest, expected.mask is None)
+    assert to_builtins(found.stats) == pytest.approx(to_builtins(expected.stats), 1e-3, 1e-3)
+    assert np.allclose(*(fingerprint.decode_scaled(leaf.sketch) for leaf in (found, expected)), atol=1e-3)
+    if found.mask:
+        assert np.allclose(*(fingerprint.decode_scaled(leaf.mask.places) for leaf in (found, expected)))
 
 
 def test_two_swapped_rows_are_found_with_the_settings_that_would_show_them():
@@ -110,14 +124,12 @@ def test_the_llama_files_give_the_same_verdicts_as_fingerprints(shared):
 
 
 @pytest.mark.parametrize("level", ["tensor", "fingerprint", "stats"])
-def test_the_accelerators_path_records_what_the_cpus_does(monkeypatch, level):
-    """The path that waits until the end of the step, and once for the last weights, here run on CPU tensors."""
+def test_the_accelerators_path_records_what_the_cpus_does(request, level):
+    """It waits once at the end of each step, and once for the last weights."""
     baseline = record("baseline", lambda rank: awkward_job())
-    fetches, fetch = [], device.fetch
-    monkeypatch.setattr(accelerator, "holds", lambda tensor: True)
-    monkeypatch.setattr(device, "fetch", lambda pending: fetches.append(fetch(pending)))
+    gpu = request.getfixturevalue("gpu")
     runs = [record(name, lambda rank: awkward_job(), level=level, strict=1) for name in "ab"]
-    assert len(fetches) == 2 * (3 + 1) and ed.compare_runs(*runs).verdict == "identical"
+    assert gpu.waits == 2 * (3 + 1) and ed.compare_runs(*runs).verdict == "identical"
     assert ed.compare_runs(runs[0], baseline).first is None
     first = ed.check(
         record("nan", lambda rank: masked_job(lambda model: setattr(model, "between", torch.log)), level=level)

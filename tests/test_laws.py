@@ -15,6 +15,8 @@ import easy_debug as ed
 from easy_debug.analysis.engine.law_rule import LawRule
 from easy_debug.analysis.engine.registry import all_rules
 
+pytestmark = pytest.mark.usefixtures("each_device")
+
 JOB = """
     import os, sys, time, torch, torch.distributed as dist
 

@@ -14,6 +14,8 @@ import easy_debug as ed
 from easy_debug.schema.events import OptimizerFacts
 from easy_debug.tensors import fingerprint, samples
 
+pytestmark = pytest.mark.usefixtures("each_device")
+
 NEW_PHASES = ("local_grad", "optimizer_state", "loss", "result")
 LABELS = torch.arange(6) % 4
 

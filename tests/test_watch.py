@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import easy_debug as ed
 
+pytestmark = pytest.mark.usefixtures("each_device")
+
 
 class Awkward(nn.Module):
     """In-place ops on views, tied weights, a module called twice, and nested outputs."""

@@ -114,6 +114,9 @@ class ModelTree:
         question = registry.Question("approximates_gradients")
         return any(answer for module in self._modules_and_enclosing for answer in question.all(module))
 
+    def uses_cudnn(self) -> bool:
+        return any(isinstance(node.core, (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)) for node in self.nodes)
+
     def set_aside(self) -> list[tuple[Any, torch.Tensor]]:
         return self._ask_all("set_aside")
 

@@ -48,6 +48,8 @@ class ModelFacts(Event, tag="watch"):
     step_offset: int | None = None
     # Whether gradients are compressed on their way to the other ranks, by more than rounding.
     approximates: bool = False
+    # Whether a model has convolutions or recurrent layers. cuDNN computes those in TF32 by default.
+    uses_cudnn: bool = False
 
     def __post_init__(self) -> None:
         if self.data is not None:
@@ -67,6 +69,7 @@ class ModelFacts(Event, tag="watch"):
             data_only=self.data_only if later.data_only is None else later.data_only,
             step_offset=self.step_offset if later.step_offset is None else later.step_offset,
             approximates=self.approximates or later.approximates,
+            uses_cudnn=self.uses_cudnn or later.uses_cudnn,
         )
 
 

@@ -22,6 +22,12 @@ class NumericSettings(Struct, frozen=True, omit_defaults=True):
     cudnn_benchmark: bool | None = None
     cudnn_deterministic: bool | None = None
 
+    def hidden_dtype(self, on_device: bool, uses_cudnn: bool) -> str | None:
+        """Return what float32 products are computed in, where that is less than float32."""
+        if not on_device:
+            return self.cpu_matmul
+        return "tf32" if self.tf32 or (uses_cudnn and self.cudnn_tf32) else None
+
 
 class RecordingFilters(Struct, frozen=True, omit_defaults=True):
     """Each is the text of the EASY_DUMP_ variable of its name."""

@@ -18,6 +18,7 @@ from easy_debug.tensors import dtypes, sparse
 from easy_debug.tensors.dense import Dense
 
 META_PREFIX = "meta tensor "
+_FREED = "the tensor's storage has been freed"
 
 
 def is_tensor(value: Any) -> bool:
@@ -52,7 +53,7 @@ def _view(tensor: Any) -> Dense:
     storage = tensor.untyped_storage()
     address = tensor.data_ptr()
     if not address or storage.nbytes() < (tensor.storage_offset() + 1) * itemsize + reach:
-        raise EasyDebugError("the tensor's storage has been freed")
+        raise EasyDebugError(_FREED)
     interface = {"version": 3, "shape": shape, "typestr": code, "strides": strides, "data": (address, True)}
     return Dense(np.asarray(_Memory(storage, interface)), name, is_tensor=True)
 
@@ -67,6 +68,19 @@ def is_ordinary(tensor: Any) -> bool:
     )
 
 
+def refuse_unless_readable(tensor: Any) -> None:
+    """Ask before any kernel reads it. FSDP frees the memory under a tensor, and reading that ends the process."""
+    accelerator.refuse_during_capture(tensor)
+    if not tensor.numel():
+        return
+    if tensor.is_contiguous():
+        reach = tensor.numel()
+    else:
+        reach = 1 + sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())])
+    if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + reach) * tensor.element_size():
+        raise EasyDebugError(_FREED)
+
+
 def has_no_values(tensor: Any) -> bool:
     return tensor.is_meta or type(tensor).__name__ == "FakeTensor"
 
@@ -79,7 +93,7 @@ def has_arithmetic(tensor: Any) -> bool:
 
 def type_leaf(path: str, tensor: Any, layout: Layout | None) -> Leaf:
     """Return a leaf with the tensor's type, without reading it."""
-    device = "cpu" if tensor.is_cpu else str(tensor.device)
+    device = accelerator.name_of(tensor)
     return Leaf(path, dtype_name(tensor.dtype), tuple(tensor.shape), device=device, layout=layout)
 
 
@@ -101,7 +115,7 @@ def from_torch(tensor: Any) -> Any:
     device = "cpu"
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         device = str(tensor.device)
-        accelerator.refuse_during_capture(tensor)
+        refuse_unless_readable(tensor)
         tensor = _plain_on_cpu(tensor)
     dense = _view(tensor)
     dense.device, dense.layout = device, layout

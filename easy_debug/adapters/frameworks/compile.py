@@ -65,6 +65,13 @@ def keep_uncompiled(function: Callable[..., Any], with_callees: bool = True) -> 
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, callees))
 
 
+def custom_op(name: str) -> Callable[[Any], Any]:
+    """Define an op that reads its tensors on the host, and so must stay out of Inductor's CUDA graphs."""
+    torch = sys.modules["torch"]
+    tags = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+    return torch.library.custom_op(name, mutates_args=(), **tags)
+
+
 def keep_in_order(op: Any) -> None:
     """Give a custom op an effect, so that no backend drops or moves it though it returns nothing."""
     if hasattr(op, "register_effect"):

@@ -133,11 +133,10 @@ class Pair:
 
 
 def _arithmetic(stored: StoredRecord) -> float:
-    record = stored.record
-    for leaf in record.leaves:
-        if leaf.device != "cpu" and stored.origin.settings_of(record).tf32:
-            return max(dtypes.noise(record.arithmetic), dtypes.noise("tf32"))
-    return dtypes.noise(record.arithmetic)
+    record, index = stored
+    on_device = any(leaf.device != "cpu" for leaf in record.leaves)
+    hidden = index.settings_of(record).hidden_dtype(on_device, index.facts.uses_cudnn)
+    return max(dtypes.noise(record.arithmetic), dtypes.noise(hidden))
 
 
 def errors_of(pairs: list[Pair]) -> dict[tuple[Site, str], Difference]:

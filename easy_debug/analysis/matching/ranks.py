@@ -17,6 +17,9 @@ from easy_debug.schema.leaf import Signature
 from easy_debug.schema.record import EVAL_LANE, Record
 from easy_debug.schema.roles import REPLICATED_ROLES, Role
 from easy_debug.store.runs.index import Index
+from easy_debug.tensors import dtypes
+from easy_debug.tensors.digest import digest_bytes
+from easy_debug.tensors.fingerprint import format_digest
 
 
 class Relation(Enum):
@@ -34,8 +37,11 @@ Peers = tuple[Relation, Hashable]
 _Leaf = tuple[str, Peers | None, Signature]
 # A record's source line, the ranks that it was meant for, its gap, and its leaves.
 _Call = tuple[str | None, str | None, str | None, tuple[_Leaf, ...]]
+# What some ranks hold of one leaf.
+_Held = tuple[Peers | None, Signature, list[int]]
 _LOCAL: Peers = (Relation.LOCAL, None)
 _UNDECLARED: Peers = (Relation.ASSUMED, "all")
+_LENGTHS_OF_DIGESTS = {len(digest_bytes(())), len(format_digest(0))}
 
 
 class PeerGroup(NamedTuple):
@@ -132,7 +138,7 @@ class RankMatcher:
         """In a job that spreads nothing but its data, all weights are replicas, whether declared or not."""
         self._ranks, self._options, self._is_data_only = ranks, options, is_data_only
         self._only_declared = only_declared
-        self.undeclared = UndeclaredState(witnesses)
+        self._witnesses, self.undeclared = witnesses, UndeclaredState(witnesses)
         # The `ranks` arguments of the records. None stands for all ranks.
         self.meant_for: set[str | None] = set()
         self._variants: dict[Name, dict[tuple[_Call, ...], list[int]]] = {}
@@ -212,7 +218,7 @@ class RankMatcher:
             replicas = self._replicas(spot, variants, lacking) if lacking and spot.role is Role.GRAD else set()
             if replicas or not self._only_declared:
                 matched.attendance.append(Attendance(spot, False, present, lacking, replicas))
-        by_path: dict[str, list[tuple[Peers | None, Signature, list[int]]]] = {}
+        by_path: dict[str, list[_Held]] = {}
         for variant in variants:
             if variant.gap is not None:
                 matched.gaps.append(Gap(spot, variant.ranks, variant.gap))
@@ -222,7 +228,17 @@ class RankMatcher:
             leaf_spot = spot._replace(leaf=path)
             if spot.role.traits.freeform and not self._only_declared:
                 matched.attendance.append(_leaf_attendance(leaf_spot, variants, leaves))
+            if len(leaves) > 1 and _mix_digests(leaves):
+                leaves = list(self._with_one_kind_of_digest(matched, leaf_spot, leaves))
             matched.groups += self._groups(leaf_spot, leaves)
+
+    def _with_one_kind_of_digest(self, matched: MatchedRanks, spot: Spot, leaves: list[_Held]) -> Iterator[_Held]:
+        """Some ranks have kept the value, and others, whose budget was spent sooner, a fingerprint."""
+        for peers, _, ranks in (each for each in leaves if each[0] != _LOCAL):
+            if signature := self._witnesses.portable_signature(spot, ranks[0]):
+                yield peers, signature, ranks
+            else:
+                matched.gaps.append(Gap(spot, ranks, "it has neither a value nor the other ranks' kind of digest"))
 
     def _replicas(self, spot: Spot, variants: list[_Variant], among: set[int]) -> set[int]:
         """A layout names its group, or else the ranks' own records of the parameter tell who is in it."""
@@ -234,7 +250,7 @@ class RankMatcher:
                 replicas.update(among.intersection(ranks))
         return replicas
 
-    def _groups(self, spot: Spot, leaves: list[tuple[Peers | None, Signature, list[int]]]) -> list[PeerGroup]:
+    def _groups(self, spot: Spot, leaves: list[_Held]) -> list[PeerGroup]:
         groups: dict[Peers, dict[Signature, list[int]]] = {}
         if self._only_declared and not (leaves := [leaf for leaf in leaves if _is_declared(leaf[0])]):
             return []
@@ -258,6 +274,11 @@ class RankMatcher:
         ]
 
 
+def _mix_digests(leaves: list[_Held]) -> bool:
+    digests = (digest for _, (dtype, digest, _), _ in leaves if digest and dtype in dtypes.RAW)
+    return set(map(len, digests)) == _LENGTHS_OF_DIGESTS
+
+
 def _must_attend(spot: Spot, call: _Variant) -> bool:
     """Ranks may evaluate, keep copies and outlive their models at their own times."""
     role, _, lane = spot.name
@@ -268,9 +289,7 @@ def _must_attend(spot: Spot, call: _Variant) -> bool:
     return role in REPLICATED_ROLES and not is_own_affair
 
 
-def _leaf_attendance(
-    spot: Spot, variants: list[_Variant], leaves: list[tuple[Peers | None, Signature, list[int]]]
-) -> Attendance:
+def _leaf_attendance(spot: Spot, variants: list[_Variant], leaves: list[_Held]) -> Attendance:
     present = [rank for _, _, ranks in leaves for rank in ranks]
     lacking: set[int] = set()
     if len(leaves) < len(variants) and all(peers != _LOCAL for peers, _, _ in leaves):

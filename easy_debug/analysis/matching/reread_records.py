@@ -14,7 +14,7 @@ from easy_debug.analysis.resharding.assembly import Fit
 from easy_debug.analysis.timeline.order import Name, names_of
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.selection import Selection
-from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.leaf import Leaf, Signature
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role, place
 from easy_debug.store.runs.run import Run
@@ -75,6 +75,10 @@ class Witnesses:
     def leaf(self, spot: Spot, rank: int) -> tuple[StoredRecord, Leaf]:
         stored = self._records(spot.step, rank)[spot.name][spot.call_on(rank)]
         return stored, next(leaf for leaf in stored.leaves if leaf.path == spot.leaf)
+
+    def portable_signature(self, spot: Spot, rank: int) -> Signature | None:
+        stored, leaf = self.leaf(spot, rank)
+        return stored.portable_signature(leaf)
 
     def _single(self, spot: Spot, rank: int) -> assembly.Assembly:
         stored, leaf = self.leaf(spot, rank)

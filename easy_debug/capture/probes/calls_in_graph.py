@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from easy_debug.adapters.frameworks.compile import is_in_subgraph, keep_in_order, run_while_tracing, traced_line
+from easy_debug.adapters.frameworks.compile import (
+    custom_op,
+    is_in_subgraph,
+    keep_in_order,
+    run_while_tracing,
+    traced_line,
+)
 from easy_debug.adapters.frameworks.dtensor import dtensor_classes
 from easy_debug.capture.recording import environment
 from easy_debug.capture.runtime.guard import guarded
@@ -47,7 +53,7 @@ def _copies(tensors: typing.Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [tensor.clone() for tensor in tensors]
 
 
-@torch.library.custom_op("easy_debug::module_call", mutates_args=())
+@custom_op("easy_debug::module_call")
 def _call(tap: torch.Tensor, tensors: typing.Sequence[torch.Tensor], place: int) -> torch.Tensor:
     found, traced, ticket = _taps.get(int(tap)), _traced[place], next(_numbers)
     if found is not None:
@@ -59,7 +65,7 @@ def _call(tap: torch.Tensor, tensors: typing.Sequence[torch.Tensor], place: int)
     return _number(ticket)
 
 
-@torch.library.custom_op("easy_debug::module_gradient", mutates_args=())
+@custom_op("easy_debug::module_gradient")
 def _gradient(ticket: torch.Tensor, gradient: torch.Tensor, output: int) -> None:
     if found := _tickets.get(int(ticket)):
         traced, take = found

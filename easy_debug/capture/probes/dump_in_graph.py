@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from easy_debug.adapters.frameworks.compile import keep_in_order, run_while_tracing, traced_line
+from easy_debug.adapters.frameworks.compile import custom_op, keep_in_order, run_while_tracing, traced_line
 from easy_debug.adapters.frameworks.dtensor import dtensor_classes
 from easy_debug.capture.probes import dump
 
@@ -16,7 +16,7 @@ _TENSOR, _NUMBER = "<easy_debug tensor>", "<easy_debug number>"
 _DTENSOR = dtensor_classes()
 
 
-@torch.library.custom_op("easy_debug::dump", mutates_args=())
+@custom_op("easy_debug::dump")
 def _dump(tensors: typing.Sequence[torch.Tensor], numbers: typing.Sequence[int], site: int) -> None:
     arguments, caller = _sites[site]
     fill = {_TENSOR: iter(tensors), _NUMBER: iter(numbers)}

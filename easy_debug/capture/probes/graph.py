@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from easy_debug.device import accelerator
 from easy_debug.tensors import dtypes
 
 # An output of a node of the graph, or the id of a weight's leaf.
@@ -18,6 +19,7 @@ _KINKED = re.compile(
     r"(Relu|Threshold|LeakyRelu|PreluKernel|Rrelu|Hard(tanh|sigmoid|swish|shrink)|Softshrink|Abs|Clamp"
     r"|(Adaptive|Fractional)?MaxPool|Max(imum)?Back|Min(imum)?Back|Am(ax|in)|Topk|Sort|Median|Where)"
 )
+_CUDNN = ("Convolution", "Cudnn")
 
 
 class Behind(NamedTuple):
@@ -26,6 +28,11 @@ class Behind(NamedTuple):
     points: list[Point]
     nodes: list[Any]
     is_whole: bool
+    is_on_device: bool = False
+
+    @property
+    def uses_cudnn(self) -> bool:
+        return self.is_on_device and any(type(node).__name__.startswith(_CUDNN) for node in self.nodes)
 
     @property
     def has_kink(self) -> bool:
@@ -35,7 +42,10 @@ class Behind(NamedTuple):
     def coarsest_dtype(self) -> str | None:
         """None where the nodes do not tell, as in torch 2.4."""
         used = {output.dtype for node in self.nodes for output in getattr(node, "_input_metadata", ())}
-        return max((str(dtype).removeprefix("torch.") for dtype in used), key=dtypes.noise, default=None)
+        names = [str(dtype).removeprefix("torch.") for dtype in used]
+        if "float32" in names and self.uses_cudnn and accelerator.float32_precisions()[1]:
+            names.append("tf32")
+        return max(names, key=dtypes.noise, default=None)
 
 
 @functools.cache
@@ -58,7 +68,7 @@ def walk(tensor: torch.Tensor, known: Container[Point], most: int) -> Behind:
     nodes = [] if tensor.grad_fn is None else [tensor.grad_fn]
     for later in nodes:
         if len(seen) >= most:
-            return Behind(found, nodes, False)
+            return Behind(found, nodes, False, accelerator.has_streams(tensor))
         for node, output in later.next_functions:
             if node is None:
                 continue
@@ -71,4 +81,4 @@ def walk(tensor: torch.Tensor, known: Container[Point], most: int) -> Behind:
                 found.append(here)
             elif not is_leaf:
                 nodes.append(node)
-    return Behind(found, nodes, True)
+    return Behind(found, nodes, True, accelerator.has_streams(tensor))

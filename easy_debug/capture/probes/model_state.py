@@ -86,7 +86,9 @@ class ModelState:
             self.full_name(name): list(map(self.full_name, others)) for name, others in tree.aliases().items()
         }
         self.facts = self.facts.updated(
-            ModelFacts(groups, aliases=aliases, approximates=tree.approximates_gradients())
+            ModelFacts(
+                groups, aliases=aliases, approximates=tree.approximates_gradients(), uses_cudnn=tree.uses_cudnn()
+            )
         )
 
     def note_pass(self, begun: Pass) -> None:
@@ -113,10 +115,9 @@ class ModelState:
     def layout_of_stretch(self, name: str, stretch: Stretch) -> Layout | None:
         return self.layout_of(stretch.held(name, stretch.holder))
 
-    def samples_of(self, name: str) -> str | None:
-        """Return those of the weight with which this step's training began. The recorder must have been flushed."""
-        record = self._weights.get(name)
-        return record.leaves[0].samples if record and record.leaves else None
+    def weight_record(self, name: str) -> Record | None:
+        """Return that of the weight with which this step's training began."""
+        return self._weights.get(name)
 
     def named(self, name: str, values: Iterable[Value], layout: Layout | None) -> Named:
         """Return the record of tensors that have a parameter's or a buffer's name and layout."""

@@ -25,6 +25,7 @@ from easy_debug.capture.runtime.attachments import Attachments
 from easy_debug.capture.runtime.clock import Clock
 from easy_debug.capture.runtime.guard import absorb
 from easy_debug.capture.runtime.updates import updates
+from easy_debug.device.graph_capture import captures
 from easy_debug.schema.record import Record, SourceLine
 from easy_debug.schema.roles import Role
 from easy_debug.tensors.torch_tensors import dtype_name, has_no_values
@@ -106,7 +107,7 @@ class OpWatcher(Watcher):
             self._session.recorder.put(self._ring.popleft())
 
     def saw(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if self._is_closed:
+        if self._is_closed or captures.is_under_way:
             return
         step = self._clock.now()
         if step != self._step or (self._session is not None and self._session is not lifetime.existing()):

@@ -66,6 +66,8 @@ class Producers:
         # A watcher, and its model. The watcher outlives the model until the garbage collector runs.
         self._leader: list[weakref.ref[Any]] = []
         self._writer = ""
+        # A model may convolve through a function, with no module to show it.
+        self.has_seen_cudnn = False
         self._forget()
 
     def _forget(self) -> None:
@@ -80,6 +82,7 @@ class Producers:
         """Models may count their steps apart, so only one of them says when the graphs are old."""
         leader = [part() for part in self._leader]
         is_stale = writer != self._writer or len(self._marks) + len(self._calls[0].recent) > _MOST_MARKS
+        self.has_seen_cudnn &= writer == self._writer
         if is_stale or any(part is None or part is watcher for part in leader):
             self._leader, self._writer = [weakref.ref(watcher), weakref.ref(model)], writer
             self._forget()
@@ -112,6 +115,7 @@ class Producers:
         if point in self._marks:
             return [self._marks[point]], False
         behind = walk(tensor, self._marks, _MOST_NODES)
+        self.has_seen_cudnn = self.has_seen_cudnn or behind.uses_cudnn
         return [self._marks[earlier] for earlier in behind.points], behind.has_kink
 
     def _trace(self, tensor: torch.Tensor, point: Point | None) -> tuple[Descent, Upstream]:

@@ -12,7 +12,7 @@ from msgspec import structs
 from easy_debug.capture.probes.filters import Filters
 from easy_debug.capture.probes.watcher import raise_if_harmful
 from easy_debug.capture.recording import environment, lifetime
-from easy_debug.capture.recording.recorder import Value
+from easy_debug.capture.recording.recorder import Draft, Value
 from easy_debug.capture.recording.session import Session
 from easy_debug.capture.runtime.updates import updates
 from easy_debug.schema.layouts import Layout
@@ -95,6 +95,10 @@ class StepRecords:
         """The user's layouts are those of weights and activations, which a term of a gradient does not have."""
         declared = () if role.traits.is_term else self._layouts
         return next((layout for pattern, layout in declared if pattern.search(named.name)), named.layout)
+
+    def hand_in(self, draft: Draft) -> None:
+        assert self.session is not None
+        self.session.recorder.put(draft)
 
     def put(self, template: Record, named: Named, exact: bool | None = None) -> Record | None:
         """Return the record, if one was made. Without `exact`, a large fingerprint gets no digest."""

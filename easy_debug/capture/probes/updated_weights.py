@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -70,19 +71,23 @@ class UpdatedWeights:
         after = Sampled()
         for weight in weights:
             _add(after, weight.named)
-        # The step's end waits for an accelerator anyway.
-        session.recorder.flush()
-        earlier, leaves = before.leaves(), after.leaves()
         states = {optimizer: holdings.states(optimizer) for optimizer in {weight.optimizer for weight in weights}}
         for weight in weights:
-            name = weight.named.name
-            if (leaf := leaves.get(name)) is None:
-                continue
-            leaf.fresh, leaf.stateless = weight.is_fresh, not _has_state(states[weight.optimizer], weight.holder)
-            if name in earlier and earlier[name].samples != self._state.samples_of(name):
-                leaf.before = earlier[name].samples
-        record.leaves = list(leaves.values())
-        session.recorder.put(Draft(record))
+            if (leaf := after.leaves.get(weight.named.name)) is not None:
+                leaf.fresh = weight.is_fresh
+                leaf.stateless = not _has_state(states[weight.optimizer], weight.holder)
+        record.leaves = list(after.leaves.values())
+        at_start = {name: self._state.weight_record(name) for name in before.leaves}
+        note_changes = functools.partial(_note_changes, at_start, before, after)
+        self._records.hand_in(Draft(record, pending=[*before.pending, *after.pending], afterwards=[note_changes]))
+
+
+def _note_changes(at_start: Mapping[str, Record | None], before: Sampled, after: Sampled) -> None:
+    """Keep what the update found, where that is not the weight with which the step began."""
+    for name, first in at_start.items():
+        found = before.leaves[name].samples
+        if name in after.leaves and found != (first.leaves[0].samples if first and first.leaves else None):
+            after.leaves[name].before = found
 
 
 def _add(sampled: Sampled, named: Named) -> None:

@@ -106,6 +106,7 @@ class WatchedStep:
         facts = structs.replace(
             self.state.facts, data_only=watched_models.are_data_parallel(), step_offset=job.step_offset
         )
+        facts.uses_cudnn |= producers.has_seen_cudnn
         if self.records.roles & PASS_ROLES:
             facts.hidden, facts.unseen = hidden_by_compile.note_hidden_modules(session, self.sites)
         session.say_once(facts)

@@ -8,11 +8,11 @@ import os
 import platform
 import sys
 from types import FrameType
-from typing import Any
 
 import numpy as np
 
 from easy_debug.adapters import registry
+from easy_debug.device import accelerator
 from easy_debug.schema.header import NumericSettings
 from easy_debug.tensors.torch_tensors import dtype_name
 
@@ -37,27 +37,13 @@ def installed_version(package: str) -> str:
         return "of an unknown version"
 
 
-def _float32_precisions(native: Any) -> tuple[bool, bool, str | None]:
-    """Return whether cuBLAS and cuDNN use TF32, and what the CPU uses in the place of float32."""
-    if not hasattr(native, "_get_fp32_precision_getter"):
-        return native._get_cublas_allow_tf32(), native._get_cudnn_allow_tf32(), None
-    # The older getters raise once the job has used the newer setters.
-    precision = native._get_fp32_precision_getter
-    on_cpu = precision("mkldnn", "matmul")
-    return (
-        precision("cuda", "matmul") == "tf32",
-        precision("cuda", "conv") == "tf32",
-        None if on_cpu in ("none", "ieee") else on_cpu,
-    )
-
-
 def numeric_settings() -> NumericSettings:
     """This is asked for each record, so it reads torch's own flags and not the properties around them."""
     torch = sys.modules.get("torch")
     if torch is None or not hasattr(torch, "backends"):
         return NumericSettings()
     native = torch._C
-    tf32, cudnn_tf32, cpu_matmul = _float32_precisions(native)
+    tf32, cudnn_tf32, cpu_matmul = accelerator.float32_precisions()
     return NumericSettings(
         tf32,
         native._get_deterministic_algorithms(),

@@ -29,7 +29,8 @@ def failed(settings: Settings, what: str, error: Exception) -> str:
         cause = str(error)
         warn_once(
             STORAGE,
-            f"{cause}, so from {what} on only statistics are kept. Free space, or narrow what is recorded.",
+            f"{cause}, so from {what} on only fingerprints are kept. "
+            "Free space, set a larger EASY_DUMP_MAX_BYTES, or record less, as with --level auto.",
         )
     elif isinstance(error, OSError):
         cause = error.strerror or describe(error)

@@ -163,6 +163,8 @@ def finish(error: BaseException | None = None) -> None:
     with contextlib.suppress(Exception):
         if error is not None and _failure is None:
             _failure = _end(error)
+        if error is not None and _session is not None:
+            _session.recorder.limit_waiting()
     with contextlib.suppress(Exception):
         ending.call(error)
         if error:
@@ -185,6 +187,11 @@ def finish(error: BaseException | None = None) -> None:
 
 def _mirrors() -> list[Mirror]:
     return [*_earlier_mirrors, *(_session.mirrors if _session else ())]
+
+
+def end_step() -> None:
+    if _session is not None:
+        _session.recorder.end_step()
 
 
 def flush_recorder() -> None:

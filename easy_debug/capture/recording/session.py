@@ -135,7 +135,7 @@ class Session:
     def finish(self, error: BaseException | None) -> None:
         """Write what is held back, and end our threads. Recording may still go on afterwards."""
         try:
-            self.recorder.flush()
+            self.recorder.stop()
         finally:
             self.finishing.call(error)
 

@@ -99,7 +99,7 @@ class Clock:
         self._stepped.clear()
         self._since_pass, self._has_evaluated = None, False
         job.count_step(self._step)
-        lifetime.flush_recorder()
+        lifetime.end_step()
 
     def counts(self, optimizer: Any) -> bool:
         return optimizer in self.optimizers or (self._on_gradients is None and not self.follows)
@@ -148,4 +148,4 @@ class Clock:
         if len(self._stepped) >= len(self.optimizers) and not self._was_set:
             self._advance()
         else:
-            lifetime.flush_recorder()
+            lifetime.end_step()

@@ -14,7 +14,10 @@ from torch.nn.modules import module as all_modules
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from easy_debug.adapters.frameworks.compile import keep_uncompiled, note_traced
+from easy_debug.capture.recording import lifetime
+from easy_debug.capture.recording.failures import warn_once
 from easy_debug.capture.runtime.guard import absorb
+from easy_debug.device.graph_capture import captures
 
 Action = Callable[..., Any]
 # By the id of its handle, which is its key in torch's tables.
@@ -47,6 +50,8 @@ class Hook:
         if action is None:
             return None
         try:
+            if captures.is_under_way:
+                return _note_captured(subject)
             if self._module is None:
                 return action(subject, *seen)
             if subject is self._module():  # DataParallel's replicas share the hooks.
@@ -91,6 +96,14 @@ class Hook:
 
 
 keep_uncompiled(Hook.__call__)
+
+
+def _note_captured(subject: Any) -> None:
+    """Nothing can be read during a capture, and no hook runs when the graph is replayed."""
+    if isinstance(subject, (torch.nn.Module, torch.optim.Optimizer)):
+        what, cause = "what a CUDA graph replays", "no hook runs then; run once without the graph"
+        warn_once(what, f"cannot record {what}: {cause}.")
+        lifetime.mark_unrecorded(what, cause)
 
 
 def _jobs_own(table: weakref.ref[Any]) -> OrderedDict[int, Any]:

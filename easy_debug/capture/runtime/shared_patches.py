@@ -48,7 +48,7 @@ def _without_hooks(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 
 def _before_backward(roots: Any, *args: Any, accumulate_grad: bool = False, **kwargs: Any) -> None:
     # Reentrant checkpointing calls `backward()` again from within.
-    if not autograd.is_recomputing():
+    if not (autograd.is_recomputing() or captures.is_under_way):
         updates.note_pass()
         updates.only_returns_gradients = not accumulate_grad
         if accumulate_grad:
@@ -72,6 +72,10 @@ class _AdaptersJob:
         except Exception as error:
             absorb_from_adapter(self._adapter, error)
 
+    def _outside_capture(self, action: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+        if not captures.is_under_way:
+            self._guarded(action, *args, **kwargs)
+
     def when_imported(self, module: str, action: Callable[[Any], object]) -> None:
         self._undo.append(when_imported(module, lambda: self._guarded(action, sys.modules[module])))
 
@@ -87,7 +91,9 @@ class _AdaptersJob:
         after: Callable[..., object] | None = None,
         failed: Callable[..., object] | None = None,
     ) -> None:
-        actions = (action and functools.partial(self._guarded, action) for action in (before, after, failed))
+        actions = (
+            action and functools.partial(self._outside_capture, action) for action in (before, after, failed)
+        )
         self._undo.append(patches.observe(owner, name, *actions).undo)
 
     def override(self, owner: Any, name: str, function: Callable[..., Any]) -> None:

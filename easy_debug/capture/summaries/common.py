@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from easy_debug.capture.summaries import kernels
+from easy_debug.capture.summaries import tables
 from easy_debug.capture.summaries.cpu import SMALL
+from easy_debug.device import accelerator
 from easy_debug.device.isolation import unobserved
 from easy_debug.schema.leaf import Leaf, Stats
 from easy_debug.tensors import fingerprint, masks
@@ -54,9 +55,20 @@ def _root(squares: float) -> float | None:
 
 
 @functools.lru_cache(maxsize=32)
+def _sign_matrices(rows: int, columns: int) -> tuple[torch.Tensor, torch.Tensor] | None:
+    if max(rows, columns) > tables.LENGTH // 8:
+        return None
+    left, right = (
+        tables.signs((range(size),), (size,), range(size), salt, torch.empty(0, dtype=torch.float32, device="cpu"))
+        for size, salt in ((rows, fingerprint.ROW_SALT), (columns, fingerprint.COLUMN_SALT))
+    )
+    return left.T.contiguous(), right
+
+
+@functools.lru_cache(maxsize=32)
 @unobserved
 def _small_signs(rows: int, columns: int) -> tuple[np.ndarray, ...]:
-    return tuple(factor.numpy() for factor in kernels.sign_matrices(rows, columns) or ())
+    return tuple(factor.numpy() for factor in _sign_matrices(rows, columns) or ())
 
 
 def _measure_small(leaf: Leaf, flat: np.ndarray, with_range: bool, with_sketch: bool) -> bool:
@@ -163,8 +175,8 @@ class CommonCase:
         if earlier is not None and earlier[0]() is storage and earlier[1] == (norm, glimpse):
             return earlier[2]
         matrix = tensor.view(-1, shape[-1])
-        signs = kernels.sign_matrices(*matrix.shape)
-        if signs is None:
+        signs = _sign_matrices(*matrix.shape)
+        if signs is None or accelerator.rounds_products(tensor):
             return None
         # A product with 17 columns takes half as long again as one with 17 rows.
         left, right = signs

@@ -174,10 +174,10 @@ class Pass:
     def hidden_noise(self, uses_cudnn: bool) -> float:
         """That of float32 products which are computed in less, as cuDNN's are by default."""
         record, index = self.entry.records[0]
-        settings = index.settings_of(record)
-        if all(leaf.device == "cpu" for leaf in self.boundaries[-1].record.leaves):
-            return dtypes.noise(settings.cpu_matmul)
-        return dtypes.noise("tf32") if settings.tf32 or (uses_cudnn and settings.cudnn_tf32) else 0.0
+        on_device = any(leaf.device != "cpu" for leaf in self.boundaries[-1].record.leaves)
+        return dtypes.noise(
+            index.settings_of(record).hidden_dtype(on_device, uses_cudnn or index.facts.uses_cudnn)
+        )
 
     @functools.cached_property
     def side(self) -> Side:

@@ -8,8 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn import Module, Parameter, RNNBase
-from torch.nn.modules.conv import _ConvNd
+from torch.nn import Module, Parameter
 
 from easy_debug.adapters import registry
 from easy_debug.adapters.interface import Held
@@ -99,7 +98,7 @@ class Reference:
         # What each of them holds now, so that it is not read again.
         self.loaded: dict[str, Hashable] = {}
         self.trainable = {name for name, weight in self.weights.items() if weight.requires_grad}
-        self.uses_cudnn = any(isinstance(module, (_ConvNd, RNNBase)) for module in self.modules.values())
+        self.uses_cudnn = tree.uses_cudnn()
         self.buffers = dict(self._own_buffers(tree))
 
     def _new_parameters(self, tree: ModelTree) -> Iterator[tuple[str, Parameter]]:

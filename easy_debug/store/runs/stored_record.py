@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from easy_debug.schema.leaf import Leaf
+from easy_debug.base.errors import EasyDebugError
+from easy_debug.schema.leaf import Leaf, Signature
 from easy_debug.schema.record import Record
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.loose_files import LooseRecord
 from easy_debug.store.runs.read_values import DROPPED, StoredLeaf, ValueFile
+from easy_debug.tensors import fingerprint
 
 
 class _DerivedRecord(Record, kw_only=True):
@@ -59,6 +61,15 @@ class StoredRecord(NamedTuple):
         fields = {name: getattr(self.record, name) for name in Record.__struct_fields__} | changes
         fields["leaves"], stored = [each.leaf for each in leaves], {each.leaf.path: each for each in leaves}
         return StoredRecord(_DerivedRecord(**fields, original=self.original, stored=stored), self.origin)
+
+    def portable_signature(self, leaf: Leaf) -> Signature | None:
+        """Return the one that a fingerprint of the leaf would have, or None if that takes a value which is gone."""
+        if not (leaf.is_tensor and leaf.digest) or leaf.digest.startswith(fingerprint.DIGEST_PREFIX):
+            return leaf.signature
+        try:
+            return leaf.dtype, fingerprint.exact_digest(self.stored(leaf).load()), leaf.shape
+        except EasyDebugError:
+            return None
 
     def stored(self, leaf: Leaf) -> StoredLeaf:
         if isinstance(self.record, _DerivedRecord):

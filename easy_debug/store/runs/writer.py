@@ -17,7 +17,7 @@ from easy_debug.schema.events import End, Event, ValuesDropped
 from easy_debug.schema.header import FORMAT, VERSION, Header
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import PASS_ROLES, Role
-from easy_debug.store.runs.budget import Budget
+from easy_debug.store.runs.budget import Budget, NoRoomError
 from easy_debug.store.runs.keep_steps import KeptSteps
 
 _UNSAFE = re.compile(r"[^\w.-]+|\.{2,}")
@@ -102,6 +102,17 @@ class Writer:
     def changed(self, name: str) -> None:
         for listener in self.listeners:
             listener(name)
+
+    def look_for_room(self, step: int, size: int) -> None:
+        """Raise NoRoomError unless values of this size could be written."""
+        try:
+            self.budget.look_for(size, self.max_bytes)
+        except NoRoomError:
+            if not self.keep_steps:
+                raise
+            with self._lock:
+                self._reach(step)
+            self.budget.look_for(size, self.max_bytes)
 
     def _claim(self, step: int, name: str, size: int) -> None:
         with self._lock:
