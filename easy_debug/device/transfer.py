@@ -13,7 +13,22 @@ from easy_debug.base.errors import EasyDebugError
 from easy_debug.device import accelerator
 from easy_debug.device.isolation import unobserved
 
-PAUSE = 0.002
+# In seconds.
+PAUSE, _LONGEST_SILENCE = 0.002, 10.0
+
+
+class Patience:
+    """After the job has failed, its device may never answer."""
+
+    def __init__(self) -> None:
+        self.is_limited = False
+        self._waited = 0.0
+
+    def spend(self) -> None:
+        """Count one pause. Raise once there have been too many."""
+        self._waited = self._waited + PAUSE if self.is_limited else 0.0
+        if self._waited > _LONGEST_SILENCE:
+            raise EasyDebugError("the device did not answer after the job had failed")
 
 
 class Pending:
@@ -58,14 +73,14 @@ class Transfer:
     def has_arrived(self) -> bool:
         return all(marker.query() for marker in self._markers)
 
-    def receive(self, deadline: float | None = None) -> None:
-        """Wait, and finish. After a failure the device may never answer, hence the monotonic `deadline`."""
-        while deadline is not None and not self.has_arrived():
-            refuse_after(deadline)
+    def receive(self, patience: Patience | None = None) -> bool:
+        """Wait, and finish."""
+        while patience and patience.is_limited and not self.has_arrived():
+            patience.spend()
             time.sleep(PAUSE)
-        for marker in self._markers if deadline is None else ():
+        for marker in self._markers:
             marker.synchronize()
-        self.finish()
+        return self.finish()
 
     @unobserved
     def _arrays(self) -> dict[int, np.ndarray]:
@@ -77,14 +92,10 @@ class Transfer:
                 arrays[number], start = flat[start : start + size], start + size
         return arrays
 
-    def finish(self) -> None:
+    def finish(self) -> bool:
         """Call it once all has arrived."""
         arrays, start = self._arrays() if self._copies else {}, 0
         for pending, count in zip(self._pendings, self._counts):
             pending.finish([arrays[number] for number in range(start, start + count)])
             start += count
-
-
-def refuse_after(deadline: float | None) -> None:
-    if deadline is not None and time.monotonic() > deadline:
-        raise EasyDebugError("the device did not answer after the job had failed")
+        return True

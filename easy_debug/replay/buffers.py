@@ -60,6 +60,12 @@ class Buffers:
             else:
                 self._agreed.add(name)
 
+    def take(self, step: ModelStep, ranks: Sequence[int]) -> None:
+        """Load the job's as they are, whatever the reference has."""
+        wholes = ((name, self._whole(step, name)) for name in self._reference.buffers)
+        self._taken = {name: whole for name, whole in wholes if whole is not None}
+        self.load(None, ranks)
+
     def load(self, dtype: torch.dtype | None, ranks: Sequence[int]) -> None:
         """Each share begins from the step's buffers. With no dtype, those of the job and the model stay."""
         for name, buffer in self._reference.buffers.items():

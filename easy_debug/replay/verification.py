@@ -15,14 +15,17 @@ from torch.nn import Module
 from easy_debug.analysis.commands.check_run import check_laws_beside_verify
 from easy_debug.analysis.engine import registry
 from easy_debug.analysis.findings.charts import Charts
-from easy_debug.analysis.findings.outcome import Outcome
+from easy_debug.analysis.findings.finding import Cause, Finding
+from easy_debug.analysis.findings.outcome import Checked, Outcome, Status
 from easy_debug.analysis.timeline import completeness, endings
 from easy_debug.base.errors import DamagedError, EasyDebugError, NoValueError
 from easy_debug.base.progress import progress
 from easy_debug.base.selection import name_numbers, name_ranks
 from easy_debug.base.text import count
 from easy_debug.device import accelerator
+from easy_debug.replay import kept_replay
 from easy_debug.replay.faults import Faults
+from easy_debug.replay.kept_replay import KeptReplay
 from easy_debug.replay.model_replay import ModelReplay
 from easy_debug.replay.recorded.model_step import ModelStep
 from easy_debug.replay.recorded.steps import Step, is_whole
@@ -36,6 +39,10 @@ from easy_debug.schema.roles import Role
 _NO_REFERENCE = Doubt("the reference has no such model")
 _NEVER_SEEN = Doubt("the run has none of its calls; if they were compiled, record with --inside-compiled", True)
 _NO_PASS = Doubt("the optimizer stepped, and the model had not been called since its last step")
+_NOT_AGAIN = (
+    "that did not come again in its replay. Suspect a kernel, the hardware, a reduction between ranks, "
+    "or what the job does to its gradients."
+)
 _OUTSIDE = (
     "not verified: the data, a loss that is computed outside the model, and a factor that all gradients share"
 )
@@ -124,11 +131,37 @@ class _Verification:
         for step in self._steps:
             for own in step.models:
                 self._verify_model(step, own)
+        self._trace_kept_step()
         self._add_laws()
         self._report_health()
         self._faults.finish()
         self._report_scope()
         return self.outcome
+
+    def _trace_kept_step(self) -> None:
+        """It went wrong in the job, so a replay in which nothing does is no pass."""
+        reasons: list[str] = []
+        findings: list[Finding] = []
+        for own in self._steps.kept_models():
+            try:
+                if (replay := self._replay_of(own)) is None:
+                    raise NoValueError(f"the reference has nothing like {own.model.label}")
+                findings += filter(None, [KeptReplay(own, replay.bench).run()])
+                self.outcome.compared += len(own.passes)
+                self._verified[own.number] = None
+            except EasyDebugError as error:
+                reasons.append(f"could not be replayed: {error}")
+        # What one model has made of it is another's input.
+        for finding in sorted(findings, key=lambda each: each.cause not in (Cause.OP, Cause.WEIGHTS))[:1]:
+            self._faults.ranking.add(finding)
+        for step in self._steps.kept:
+            self.outcome.checks.append(
+                Checked(kept_replay.CODE, Status.FAILED if findings else Status.SKIPPED, applies=False)
+            )
+            if not findings:
+                self.outcome.cannot_judge(
+                    f"step {step} was not finite in the job, and {next(iter(reasons), _NOT_AGAIN)}"
+                )
 
     def _add_laws(self) -> None:
         """The reference is handed the job's state as it is, so only the laws of a step can doubt that state."""

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from easy_debug.schema.header import NumericSettings
 from easy_debug.schema.layouts import Axis
+from easy_debug.schema.roles import Role
 
 
 class Event(Struct, kw_only=True, omit_defaults=True, tag_field="event"):
@@ -50,6 +51,8 @@ class ModelFacts(Event, tag="watch"):
     approximates: bool = False
     # Whether a model has convolutions or recurrent layers. cuDNN computes those in TF32 by default.
     uses_cudnn: bool = False
+    # Whether it is recorded at level auto.
+    auto: bool = False
 
     def __post_init__(self) -> None:
         if self.data is not None:
@@ -70,6 +73,7 @@ class ModelFacts(Event, tag="watch"):
             step_offset=self.step_offset if later.step_offset is None else later.step_offset,
             approximates=self.approximates or later.approximates,
             uses_cudnn=self.uses_cudnn or later.uses_cudnn,
+            auto=self.auto or later.auto,
         )
 
 
@@ -153,6 +157,41 @@ class ValuesDropped(Event, tag="dropped"):
     """The step's values up to this line were deleted on purpose."""
 
     step: int
+
+
+class Column(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A tensor whose size the `norms` records have. Its type and its line are those of the first time."""
+
+    role: Role = field(name="phase")
+    name: str
+    path: str
+    dtype: str
+    shape: tuple[int, ...]
+    source: str | None = None
+    source_variant: int = 0
+    is_eval: bool = field(default=False, name="eval")
+    modal: bool = False
+    eval_mode: bool = False
+
+
+class Columns(Event, tag="columns"):
+    """These follow the columns of the earlier events."""
+
+    columns: list[Column]
+
+
+class Thinned(Event, tag="thinned"):
+    """A file of records was deleted on purpose."""
+
+    file: str
+
+
+class StepKept(Event, tag="kept"):
+    """The step's weights, inputs and generators were written whole, since it went wrong."""
+
+    step: int
+    # The phases of this process that were not finite in it.
+    not_finite: list[Role] = field(default_factory=list)
 
 
 class End(Event, tag="end"):

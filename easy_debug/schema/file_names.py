@@ -10,7 +10,7 @@ SIDE_FILE = re.compile(r"(rank_\d+/)?(collectives-\w+-\d+\.jsonl|stacks-\w+\.txt
 RANK_PREFIX, INDEX_SUFFIX = "rank_", ".jsonl"
 TEMPORARY = ".tmp"
 # The files that bear their writer's id, and those of dumps, which do not.
-WRITERS_FILE = re.compile(r"(?:step_-?\d+_|collectives-|stacks-)([0-9a-f]{12})(?:\.bin|-\d+\.jsonl|\.txt)")
+WRITERS_FILE = re.compile(r"(?:step_-?\d+_|collectives-|detail-|stacks-)([0-9a-f]{12})(?:\.bin|-\d+\.jsonl|\.txt)")
 DUMP_FILE = re.compile(r"step_-?\d{5,}_func_.*_uuid_[0-9a-f]{6}\.\w+", re.DOTALL)
 # With a writer's id, it lies in a run's folder while a merge has not brought all of that writer's files.
 MERGING_PREFIX = ".merging-"
@@ -26,6 +26,10 @@ def rank_folder(rank: int) -> str:
 
 def log_name(writer: str, segment: int | str) -> str:
     return f"collectives-{writer}-{segment}.jsonl"
+
+
+def detail_name(writer: str, number: int) -> str:
+    return f"detail-{writer}-{number}.jsonl"
 
 
 def stacks_name(writer: str) -> str:

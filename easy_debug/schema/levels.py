@@ -11,8 +11,12 @@ class Level(str, Enum):
     TENSOR = "tensor"
     FINGERPRINT = "fingerprint"
     STATS = "stats"
+    # What users ask for, and no record has: it picks one of the others for each.
+    AUTO = "auto"
 
 
+# So many first steps are whole at level auto.
+WHOLE_STEPS = 2
 LEVEL_NAMES = tuple(level.value for level in Level)
 
 

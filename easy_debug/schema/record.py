@@ -10,13 +10,22 @@ from msgspec import Struct, field
 from easy_debug.schema.layouts import Layout
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.levels import Level
-from easy_debug.schema.roles import Role, place
+from easy_debug.schema.roles import PASS_ROLES, Role, place
 
 EVAL_LANE = "eval"
 # The leaves of an optimizer's state that are no moments.
 MASTER, STEP_COUNTER = "master", "step"
 # What `Record.root` says of the model's own input.
 WITH_GRADIENTS, WITHOUT_GRADIENTS = "train", "eval"
+_THINNED = PASS_ROLES | {
+    Role.PARAM,
+    Role.BUFFER,
+    Role.RNG,
+    Role.LOCAL_GRAD,
+    Role.GRAD,
+    Role.OPTIMIZER_STATE,
+    Role.UPDATE,
+}
 
 
 class Site(NamedTuple):
@@ -111,6 +120,16 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     arguments: dict[str, Any] | None = None
     # Whether a loss scaler skipped the step.
     skipped: bool = False
+    # Whether its step has the records of only some tensors. Whether it is of the step that was kept for a replay.
+    partial: bool = False
+    kept: bool = False
+    # Of a kept input: the modules that were in eval mode.
+    eval_modules: tuple[str, ...] = ()
+    # Only a reader sets these: the step's other records have been deleted; the tensor has nothing but a size.
+    thinned: bool = False
+    stands_in: bool = False
+    # The root mean square of each of the process's columns.
+    norms: str | None = None
 
     level: Level = Level.TENSOR
     # A dump's file, its size, and the digest of the bytes that no leaf covers.
@@ -151,6 +170,12 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     @property
     def is_model_input(self) -> bool:
         return self.root in (WITH_GRADIENTS, WITHOUT_GRADIENTS)
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether it stays when its step is thinned."""
+        is_for_tokens = self.role is Role.RNG and self.partial
+        return self.role not in _THINNED or self.is_model_input or is_for_tokens or self.kept or bool(self.gap)
 
     def describe(self) -> str:
         source = f", {self.source}" if self.source else ""

@@ -30,6 +30,9 @@ class Role(str, Enum):
     DUMP = "dump"
     OP = "op"
     COLLECTIVE = "collective"
+    # At level auto: the sizes of a step's tensors, and where its records that will be thinned away lie.
+    NORMS = "norms"
+    DETAIL = "detail"
     # A value in a file that is compared by itself. No run holds one.
     FILE = ""
 
@@ -127,11 +130,14 @@ TRAITS = {
     Role.DUMP: Traits("", StepPart.ANY, replicated=True, freeform=True, flows=True, must_be_finite=True),
     Role.OP: Traits("op ", StepPart.ANY),
     Role.COLLECTIVE: Traits("collective ", StepPart.ANY),
+    Role.NORMS: Traits("", StepPart.ANY, extra=True),
+    Role.DETAIL: Traits("", StepPart.ANY, extra=True),
     Role.FILE: Traits("", StepPart.ANY, freeform=True),
 }
 
 # These look up every role, so one without a row fails at import.
 WATCHED_ROLES = tuple(role for role in Role if role.traits.part is not StepPart.ANY)
+STEP_ORDER = {role: place for place, role in enumerate(WATCHED_ROLES)}
 PASS_ROLES = frozenset(role for role in Role if role.traits.of_call)
 PARAMETER_GRADIENTS = frozenset(role for role in Role if role.traits.gradient and role.traits.of_parameter)
 REPLICATED_ROLES = frozenset(role for role in Role if role.traits.replicated)

@@ -20,14 +20,15 @@ from easy_debug.analysis.matching import environments
 from easy_debug.analysis.matching.collectives import RankLog
 from easy_debug.analysis.matching.ranks import RankMatcher
 from easy_debug.analysis.options import Options
-from easy_debug.analysis.timeline import completeness, endings
+from easy_debug.analysis.timeline import completeness, endings, stand_ins
+from easy_debug.analysis.timeline.coverage import Coverage
 from easy_debug.analysis.timeline.emptiness import Emptiness
 from easy_debug.analysis.timeline.file_integrity import FileIntegrity
+from easy_debug.analysis.timeline.kept_step import kept_steps, verify_command
 from easy_debug.base.progress import progress
 from easy_debug.base.selection import Selection, name_numbers, name_ranks, selects
 from easy_debug.base.text import count, some
 from easy_debug.schema.record import Record
-from easy_debug.schema.roles import Role
 from easy_debug.store.runs import collective_log, lost_files
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.locate import local_names
@@ -69,7 +70,7 @@ class _Examination:
         completeness.report_lost_indexes(run, self.outcome)
         self.check = Check(run, options, self.outcome)
         self.reader = StepReader(run, self.steps, options.ranks, options.attempt)
-        self.emptiness = Emptiness()
+        self.emptiness, self.coverage = Emptiness(), Coverage()
         self.files = FileIntegrity(run, every_byte=everything)
         is_data_only = all(index.facts.data_only for index in run.newest().values())
         self.matcher = RankMatcher(self.check.ranks, options, self.check.witnesses, is_data_only)
@@ -96,13 +97,16 @@ class _Examination:
         step = Step(self.check, number)
         for index, records in self.reader.read_with_updates(number):
             self._show_laws(index, number, records)
-            records = [record for record in records if record.role is not Role.UPDATE]
+            self.coverage.take(index, number, records)
+            records = stand_ins.in_place_of_norms(index, records)
             self.files.take(index, records)
             step.order.take(index, records)
             records = self.check.select(records)
             if not self.emptiness.has_values:
                 self.emptiness.take(leaf for record in records for leaf in record.leaves)
-            self.matcher.take(index, records)
+            self.matcher.take(
+                index, [each for each in records if not each.stands_in] if index.facts.auto else records
+            )
             for rule in self.takers:
                 roles = rule.roles
                 rule.take(index, records if roles is ANY_ROLE else [r for r in records if r.role in roles])
@@ -164,6 +168,15 @@ class _Examination:
         if any(finding.kind is Kind.COLLECTIVE for finding in outcome.findings):
             outcome.charts.last_calls = _last_calls(collectives.logs)
 
+    def _report_kept_step(self) -> None:
+        """The finding on it has the command, but an earlier one may stand in its way."""
+        said = [each.step for each in self.outcome.findings[:1] if each.kind is Kind.NONFINITE]
+        for step in kept_steps(self.run)[:1]:
+            if step not in said and step in self.steps:
+                self.outcome.notes.append(
+                    f"step {step} was not finite; replay it: {verify_command(self.run, step)}"
+                )
+
     def finish(self) -> Outcome:
         run, options, outcome = self.run, self.options, self.outcome
         if sharded := self.matcher.undeclared.sharded:
@@ -183,8 +196,10 @@ class _Examination:
             outcome.gradient_factor = [Factor(*end) for end in ledger.factor.ends()]
             outcome.updates_with_factor = ledger.factor.count, ledger.judged_updates
             self._report_collectives()
+            self._report_kept_step()
         registry.report_filters(options, outcome)
         self.emptiness.report(outcome)
+        outcome.notes += self.coverage.notes()
         completeness.report_choices(run, outcome, self.reader.repeated)
         for line in [*options.unmatched(), *environments.across_ranks(run, self.check.ranks)]:
             outcome.warn(line)

@@ -300,6 +300,7 @@ class _RunComparison:
         for note in [*self.aligner.fitter.notes, *self.aligner.fitter.padded.notes(), *self.options.unmatched()]:
             outcome.warn(note)
         self.inferences.finish()
+        outcome.notes += self.compared.partial.notes()
         if self.compared.is_forward_only or self.aligner.fitter.padded.notes() or self.options.by_value:
             outcome.note_inexact("the start, as the runs do not hold the same values")
         self.tally.finish()

@@ -17,6 +17,7 @@ from easy_debug.analysis.matching.collectives import Collectives, Meeting
 from easy_debug.analysis.matching.ranks import MatchedRanks
 from easy_debug.analysis.matching.reread_records import Spot, Witnesses
 from easy_debug.analysis.options import Options
+from easy_debug.analysis.timeline import stand_ins
 from easy_debug.analysis.timeline.order import ByRank, StepOrder, by_site
 from easy_debug.base.selection import Selection, selects, unpack_numbers
 from easy_debug.schema.collectives import Call
@@ -105,7 +106,8 @@ class Step:
     def read(self, ranks: set[int]) -> ByRank:
         """Read these ranks' records again, of all roles and names."""
         reader = StepReader(self.check.run, [self.number], Selection.of(ranks), self.check.options.attempt)
-        return by_site(reader.read(self.number))
+        writers = reader.read_with_updates(self.number)
+        return by_site((index, stand_ins.in_place_of_norms(index, records)) for index, records in writers)
 
 
 class CheckRule(Rule):
@@ -160,7 +162,11 @@ class CheckRule(Rule):
         """Return a finding on one leaf of a record."""
         record = stored.record
         finding = self._finding(step.position_of(stored), Site(record.role, record.name), leaf.path, ranks)
-        finding.source, finding.source_text, finding.type_name = record.source, stored.source_text, leaf.type_name
+        finding.source, finding.source_text, finding.type_name = (
+            record.source,
+            stored.source_text,
+            stored.type_name(leaf),
+        )
         return finding
 
     def finding_at(self, position: Position, spot: Spot, ranks: list[int]) -> Finding:

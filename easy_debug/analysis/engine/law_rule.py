@@ -112,7 +112,7 @@ class LawRule(CheckRule):
         role = self.role_of_gradients if record.role is Role.GRAD else record.role
         finding = self._finding(position, Site(role, record.name), "", ranks)
         finding.source, finding.source_text = record.source, breach.stored.source_text
-        finding.type_name = record.leaves[0].type_name if len(record.leaves) == 1 else ""
+        finding.type_name = breach.stored.type_name(record.leaves[0]) if len(record.leaves) == 1 else ""
         finding.cause, finding.evidence = self.cause, list(breach.evidence)
         return finding
 

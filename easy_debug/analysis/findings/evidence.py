@@ -348,6 +348,21 @@ class Origin(Evidence):
 
 
 @dataclass
+class KeptForReplay(Evidence):
+    command: str
+
+
+@dataclass
+class Replayed(Evidence):
+    """What a replay of the kept step has shown. Without an op, it was there before any op of the model ran."""
+
+    op: str | None = None
+    backward_node: str | None = None
+    # Whether the op was given minus infinity on purpose, as a mask is.
+    was_masked: bool = False
+
+
+@dataclass
 class CameFrom(Evidence):
     """The true origin, which the filters leave out."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ _LEAST_TOLERANCE = 1e-3
 _ROUNDINGS = 8
 # So large a share of a tensor's samples must be off.
 _SHARE_OFF = 0.05
+# The names of a batch's weights, each with the number of its samples, and their counter after the update.
+_Updated = tuple[tuple[tuple[str, int], ...], float]
 
 
 class Deviation(NamedTuple):
@@ -129,7 +131,7 @@ def _off_formula(facts: OptimizerFacts, moment: str | None, meant: np.ndarray, m
 class Audit:
     def __init__(self, run: Run, options: Options):
         # The moments that each optimizer's last step must have left, by the names of a batch.
-        self._expected: dict[tuple[Index, int], dict[Hashable, Mapping[str, Move]]] = {}
+        self._expected: dict[tuple[Index, int], dict[_Updated, Mapping[str, Move]]] = {}
         self._holdings: dict[tuple[Index, int], tuple[int, dict[str, Holding]]] = {}
         # Of each optimizer, what the last audited rank left. Its replicas need no second look.
         self._replica: dict[int, tuple[list[object], Index, list[Deviation]]] = {}
@@ -188,7 +190,7 @@ class Audit:
         return list(batches.values())
 
     def _audit(
-        self, process: ProcessStep, turn: Turn, batch: _Batch, expected: Mapping[Hashable, Mapping[str, Move]]
+        self, process: ProcessStep, turn: Turn, batch: _Batch, expected: Mapping[_Updated, Mapping[str, Move]]
     ) -> Iterator[Deviation]:
         assert turn.settings is not None
         batch.close()
@@ -208,10 +210,10 @@ class Audit:
             return
         self.judged += len(rows)
         self.has_rate |= settings["lr"] != 0
-        names = tuple(row.name for row in rows)
+        names = tuple(zip((row.name for row in rows), batch.lengths.tolist()))
         self._expected[process.index, turn.optimizer][names, (batch.counter or 0) + 1] = move.moments
         yield from self._weights(process, turn, batch, move, before, after - before)
-        due = expected.get((names, batch.counter or 0), {})
+        due = expected.get((names, batch.counter or 0)) or _due_by_name(expected, batch, state)
         for moment in due.keys() & state.keys():
             yield from _moments(process, turn, batch, moment, due[moment], state[moment])
 
@@ -241,6 +243,23 @@ class Audit:
     def end_step(self) -> None:
         self.deviations, self.applied = self._deviations, self._applied
         self._deviations, self._applied, self._replica = [], [], {}
+
+
+def _due_by_name(
+    expected: Mapping[_Updated, Mapping[str, Move]], batch: _Batch, state: Mapping[str, np.ndarray]
+) -> dict[str, Move]:
+    """At level auto, the last step had only some of these weights. The moments of the others pass as they are."""
+    due = {moment: Move(found.copy(), np.abs(found)) for moment, found in state.items()}
+    spans = {row.name: (start, length) for row, start, length in zip(batch.rows, batch.starts, batch.lengths)}
+    for (rows, counter), moments in expected.items():
+        then = 0
+        for name, length in rows if counter == (batch.counter or 0) else ():
+            start, now = spans.get(name, (0, 0))
+            for moment in due.keys() & moments.keys() if now == length else ():
+                due[moment].by[start : start + length] = moments[moment].by[then : then + length]
+                due[moment].size[start : start + length] = moments[moment].size[then : then + length]
+            then += length
+    return due
 
 
 def _tolerance(types: Sequence[str]) -> float:

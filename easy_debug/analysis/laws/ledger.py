@@ -31,6 +31,8 @@ class _Book:
     terms: dict[str, list[Term]] = field(default_factory=dict)
     given: dict[str, Given] = field(default_factory=dict)
     forgotten: set[str] = field(default_factory=set)
+    # At level auto, those that were not looked at in some step since their last gradient.
+    unvisited: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -44,6 +46,11 @@ class Update:
     @property
     def loss_scale(self) -> float:
         return self.turns[0][0].loss_scale or 1.0
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it has only some of the gradients, so that nothing follows from their total."""
+        return any(process.is_partial for process, _ in self.turns)
 
     @functools.cached_property
     def clusters(self) -> list[list[Balance]]:
@@ -100,6 +107,8 @@ class Ledger:
         if not process.follows:
             self._books.pop(process.index, None)
         book = self._books.setdefault(process.index, _Book())
+        if process.is_partial:
+            self._note_unvisited(book, process)
         for turn in process.turns.values():
             for record in turn.terms:
                 book.terms.setdefault(record.name, []).append(Term(book.round, record))
@@ -115,19 +124,29 @@ class Ledger:
                 del terms[0]
                 book.forgotten.add(name)
 
+    def _note_unvisited(self, book: _Book, process: ProcessStep) -> None:
+        self._names_held(0)
+        for names in self._held[1].values():
+            book.unvisited |= names.keys() - process.visited
+
     def _spend(self, book: _Book, process: ProcessStep, turn: Turn) -> None:
         names = self._names_held(turn.optimizer)
         update = self._open.setdefault(turn.optimizer, Update())
         update.turns.append((process, turn))
-        for name in names:
+        # Most of a large model's parameters have nothing to spend.
+        for name in (
+            filter((process.visited | book.given.keys()).__contains__, names) if process.is_partial else names
+        ):
             record, terms = turn.gradients.get(name), book.terms.pop(name, [])
             leaf, previous = plain_leaf(record), book.given.pop(name, None)
             if leaf is not None:
                 book.given[name] = Given(process.number, leaf)
-            if (record or terms) and not turn.skipped:
+            if (record or terms) and not turn.skipped and name not in book.unvisited:
                 entry = Entry(process, record, leaf, terms, book.round, previous, name in book.forgotten)
                 update.entries.setdefault(name, []).append(entry)
             book.forgotten.discard(name)
+            if book.unvisited and name in process.visited:
+                book.unvisited.discard(name)
 
     def end_step(self) -> None:
         self.updates, self._open = list(self._open.values()), {}
@@ -175,6 +194,13 @@ class Ledger:
             wider = (self._balance(name, entries) for entries in _wider_circles(name, circle, update))
             found = next((each for each in wider if each and each.factor), found)
         if found is None:
+            return []
+        # A weight that is tied across stages may have another name there, and so another turn.
+        if (
+            update.is_partial
+            and isinstance(found.evidence, facts.Unexplained)
+            and circle[0].process.index.facts.stage is not None
+        ):
             return []
         if found.evidence is not None and (not is_whole or any(entry.has_gap for entry in circle)):
             self.obstacle = self.obstacle or "some ranks' or steps' terms of the gradients are not there"

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import structs
+
+from easy_debug.analysis.timeline import stand_ins
 from easy_debug.schema.events import LossScale, OptimizerFacts
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import WITH_GRADIENTS, WITHOUT_GRADIENTS, Record, is_inside
@@ -43,6 +51,9 @@ class ProcessStep:
 
     def __init__(self, index: Index, number: int, records: list[Record], follows: bool):
         self.index, self.number = index, number
+        # At level auto: whether only some parameters have records, and the size of each of the index's columns.
+        self.is_partial = index.facts.auto and any(record.partial for record in records)
+        self.sizes = stand_ins.sizes_of(index, records) if self.is_partial else None
         # Whether the process's step before this one was seen too.
         self.follows = follows
         by_role: dict[Role, list[Record]] = {role: [] for role in _SORTED}
@@ -85,8 +96,23 @@ class ProcessStep:
     def terms(self) -> list[Record]:
         return [*(term for turn in self.turns.values() for term in turn.terms), *self.late_terms]
 
+    @functools.cached_property
+    def visited(self) -> set[str]:
+        """The parameters that have records."""
+        gradients = (name for turn in self.turns.values() for name in turn.gradients)
+        return {*self.weights, *gradients, *(term.name for term in self.terms)}
+
+    def measured(self, role: Role) -> Iterator[tuple[Record, float]]:
+        """In a partial step, yield a stand-in and the root mean square of each finite tensor of a role."""
+        if self.sizes is None:
+            return iter(())
+        places, records = _columns_of(self.index, len(self.sizes))[role]
+        return (
+            (record, size) for record, size in zip(records, self.sizes[places].tolist()) if 0 <= size < math.inf
+        )
+
     def stored(self, record: Record) -> StoredRecord:
-        return StoredRecord(record, self.index)
+        return StoredRecord(structs.replace(record, step=self.number) if record.stands_in else record, self.index)
 
     def model_of(self, name: str) -> str:
         """Return the prefix of the model that has a parameter or a module. A first model's is empty."""
@@ -107,6 +133,21 @@ class ProcessStep:
     def loss_scale(self) -> float | None:
         told = self.index.events(LossScale)
         return next((event.scale for event in reversed(told) if event.step <= self.number), None)
+
+
+_columns: weakref.WeakKeyDictionary[Index, tuple[int, dict[Role, tuple[list[int], list[Record]]]]]
+_columns = weakref.WeakKeyDictionary()
+
+
+def _columns_of(index: Index, count: int) -> dict[Role, tuple[list[int], list[Record]]]:
+    if index not in _columns or _columns[index][0] != count:
+        by_role: dict[Role, tuple[list[int], list[Record]]] = defaultdict(lambda: ([], []))
+        for place, column in enumerate(index.columns[:count]):
+            if not column.is_eval:
+                by_role[column.role][0].append(place)
+                by_role[column.role][1].append(stand_ins.template(column))
+        _columns[index] = count, by_role
+    return _columns[index][1]
 
 
 _SORTED = (Role.PARAM, Role.RESULT, Role.INPUT, Role.OUTPUT, Role.LOSS, Role.LOCAL_GRAD, Role.GRAD)

@@ -8,6 +8,7 @@ from easy_debug.analysis.laws.process_step import ProcessStep
 from easy_debug.analysis.options import Options
 from easy_debug.schema.events import OptimizerFacts
 from easy_debug.schema.record import Record, parent_of
+from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.run import Run
 from easy_debug.store.runs.stored_record import StoredRecord
@@ -52,7 +53,7 @@ class Roster:
         for facts in told[self._told.get(process.index, 0) :]:
             self.held.update(name for group in facts.groups for name in group)
         self._told[process.index] = len(told)
-        if process.weights.keys() <= self._cleared:
+        if process.weights.keys() <= self._cleared and not (process.is_partial and self.members):
             return
         for name, record in (*process.weights.items(), *process.final_weights.items()):
             if name not in self._cleared and not (record.frozen or record.incidental):
@@ -63,6 +64,7 @@ class Roster:
         made = [
             *process.terms,
             *(each for each in gradients if any(leaf.finite_norm != 0 for leaf in each.leaves)),
+            *(each for each, size in process.measured(Role.GRAD) if size),
         ]
         self.has_gradients |= bool(made)
         for record in made:
@@ -71,6 +73,7 @@ class Roster:
         if any(not turn.skipped for turn in turns):
             self._with_gradient.update(record.name for record in made)
             called = {record.name for record in process.outputs}
+            called.update(record.name for record, _ in process.measured(Role.OUTPUT))
             self.containers.update(parent_of(name) for name in called if name)
             trainable = (name for name, record in process.weights.items() if not record.frozen)
             self._called.update(name for name in trainable if parent_of(name) in called)

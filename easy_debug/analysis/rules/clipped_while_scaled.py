@@ -49,7 +49,7 @@ class ClippedWhileScaled(LedgerRule):
                 self._by_norm(update, update.loss_scale, step)
 
     def _by_norm(self, update: Update, scale: float, step: Step) -> None:
-        if len(update.clusters) != 1:
+        if len(update.clusters) != 1 or update.is_partial:
             return
         optimizer = update.turns[0][1].optimizer
         parts, size = factors.parts_of(update.clusters[0], scale), factors.total_norm(update.balances)

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from easy_debug.analysis.laws.edits import Edits
 from easy_debug.analysis.laws.process_step import ProcessStep
 from easy_debug.analysis.laws.recent_changes import RecentChanges
 from easy_debug.schema.leaf import Leaf
-from easy_debug.schema.record import parent_of
+from easy_debug.schema.record import Record, parent_of
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.stored_record import StoredRecord
 
@@ -87,6 +88,8 @@ class DeadLayer(LawRule):
     def observe(self, process: ProcessStep) -> None:
         if process.outputs and not self._steps:
             self._blocking |= _blocking(process)
+        for record, size in process.measured(Role.OUTPUT):
+            self._take_size(process, record, size)
         for record in process.outputs:
             for leaf in record.leaves:
                 stats = leaf.stats
@@ -98,6 +101,16 @@ class DeadLayer(LawRule):
                     and "float" in leaf.dtype
                 ):
                     self._constant.setdefault((record.name, leaf.path), (process.stored(record), value))
+
+    def _take_size(self, process: ProcessStep, record: Record, size: float) -> None:
+        """A norm shows only zeros. Any other constant still has the size that it had."""
+        leaf = record.leaves[0]
+        key = record.name, leaf.path
+        value = self._dead[key].value if key in self._dead else 0.0
+        if not math.isclose(size, abs(value), rel_tol=1e-4):
+            self._varied.add(key)
+        elif leaf.size >= _FEWEST_ELEMENTS:
+            self._constant.setdefault(key, (process.stored(record), value))
 
     def visit(self, step: Step) -> None:
         (varied, constant), self._varied, self._constant = (self._varied, self._constant), set(), {}

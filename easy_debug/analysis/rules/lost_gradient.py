@@ -14,6 +14,8 @@ def _all_lost(update: Update) -> list[Breach]:
     gradients = (record for _, turn in update.turns for record in turn.gradients.values())
     if any(not record.leaves or any(leaf.finite_norm != 0 for leaf in record.leaves) for record in gradients):
         return []
+    if any(size for process, _ in update.turns for _, size in process.measured(Role.GRAD)):
+        return []
     breaches = []
     for entry in (entry for entries in update.entries.values() for entry in entries):
         # Older ones were another optimizer's to take.

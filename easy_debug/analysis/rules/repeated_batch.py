@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from easy_debug.analysis.engine.check_rule import Check, Step
@@ -8,7 +9,7 @@ from easy_debug.analysis.engine.law_rule import Breach, LawRule
 from easy_debug.analysis.findings.finding import Cause
 from easy_debug.analysis.findings.training import SeenBefore
 from easy_debug.analysis.laws.process_step import Batch, ProcessStep
-from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.leaf import Leaf, Signature
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.stored_record import StoredRecord
@@ -31,6 +32,13 @@ def _bits(leaf: Leaf) -> float:
 
 def _leaves(batch: Batch) -> list[Leaf]:
     return [*batch.inputs.leaves, *(batch.targets.leaves if batch.targets else ())]
+
+
+def _signatures(process: ProcessStep, batch: Batch) -> Iterator[Signature | None]:
+    """At level auto, the first batches are whole, and have another kind of digest than the later ones."""
+    for record in filter(None, (batch.inputs, batch.targets)):
+        stored, is_mixed = process.stored(record), process.index.facts.auto
+        yield from ((is_mixed and stored.portable_signature(leaf)) or leaf.signature for leaf in record.leaves)
 
 
 @dataclass
@@ -83,7 +91,7 @@ class RepeatedBatch(LawRule):
             self.has_judged = True
             stream.steps += id(stream) not in met
             met.add(id(stream))
-            self._take(process, stream, batch, hash(tuple(leaf.signature for leaf in leaves)))
+            self._take(process, stream, batch, hash(tuple(_signatures(process, batch))))
 
     def _take(self, process: ProcessStep, stream: _Stream, batch: Batch, key: int) -> None:
         if key not in stream.seen:

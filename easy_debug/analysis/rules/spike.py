@@ -33,6 +33,13 @@ class _Moved(NamedTuple):
     weight: Hashable
 
 
+def _gradient_norms(process: ProcessStep) -> list[tuple[Record, float]]:
+    if process.is_partial:
+        return [(record, size * math.sqrt(record.leaves[0].size)) for record, size in process.measured(Role.GRAD)]
+    records = (each for turn in process.turns.values() if not turn.skipped for each in turn.gradients.values())
+    return [(record, leaf.stats.norm or 0.0) for record in records for leaf in record.leaves]
+
+
 class Spike(LawRule):
     code = "spike"
     roles = frozenset({Role.PARAM, Role.OUTPUT, Role.LOSS, Role.GRAD})
@@ -57,7 +64,12 @@ class Spike(LawRule):
 
     def observe(self, process: ProcessStep) -> None:
         sizes, holders = self._sizes, self._holders
-        for record in (*process.weights.values(), *process.inputs, *process.outputs):
+        for role in (Role.PARAM, Role.OUTPUT):
+            for record, size in process.measured(role):
+                if size > sizes.get(key := (role, record.name, record.leaves[0].path), 0.0):
+                    sizes[key], holders[key] = size, (process, record)
+        weights = () if process.is_partial else process.weights.values()
+        for record in (*weights, *process.inputs, *process.outputs):
             for leaf in record.leaves:
                 if (norm := leaf.stats.norm) and "float" in leaf.dtype:
                     key, size = (record.role, record.name, leaf.path), norm / math.sqrt(leaf.size)
@@ -66,14 +78,9 @@ class Spike(LawRule):
         if process.losses:
             total = sum(leaf.stats.norm or 0.0 for record in process.losses for leaf in record.leaves)
             self._add((Role.LOSS, "loss", ""), total / (process.loss_scale or 1.0), process, process.losses[0])
-        gradients = [
-            each for turn in process.turns.values() if not turn.skipped for each in turn.gradients.values()
-        ]
-        if norms := [leaf.stats.norm or 0.0 for record in gradients for leaf in record.leaves]:
-            largest = max(
-                gradients, key=lambda record: record.leaves[0].stats.norm or 0.0 if record.leaves else 0.0
-            )
-            self._add(_ALL_GRADIENTS, math.hypot(*norms), process, largest)
+        if norms := _gradient_norms(process):
+            largest = max(norms, key=lambda each: each[1])[0]
+            self._add(_ALL_GRADIENTS, math.hypot(*(norm for _, norm in norms)), process, largest)
 
     def _add(self, key: Hashable, size: float, process: ProcessStep, record: Record) -> None:
         if size > self._sizes.get(key, 0.0):
@@ -107,7 +114,7 @@ class Spike(LawRule):
         ]
         if not spikes:
             return
-        order = sorted(left, key=lambda key: step.position_of(stored[key]))
+        order = sorted(left, key=lambda key: (step.position_of(stored[key]), not stored[key].record.stands_in))
         # The loss is what users watch.
         shown = next((key for key in left if stored[key].record.role is Role.LOSS), spikes[0])
         evidence: list[Evidence] = [_leap(key, stored[key], left[key]) for key in dict.fromkeys([shown, order[0]])]

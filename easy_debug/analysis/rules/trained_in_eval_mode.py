@@ -35,6 +35,7 @@ class TrainedInEvalMode(LawRule):
 
     def observe(self, process: ProcessStep) -> None:
         modal = [record for record in process.outputs if record.modal]
+        modal += [record for record, _ in process.measured(Role.OUTPUT) if record.modal]
         if not modal or not process.turns:
             return
         self.has_judged = True
@@ -43,6 +44,7 @@ class TrainedInEvalMode(LawRule):
         suspects = [each for each in modal if each.name not in training and each.name in self._trained]
         turns = process.turns.values() if suspects else ()
         updated = {process.model_of(name) for turn in turns for name in turn.gradients}
+        updated.update(process.model_of(each.name) for each, _ in process.measured(Role.GRAD) if suspects)
         self._breaches += [
             Breach(process.stored(record), [TrainedBefore(self._trained[record.name])])
             for record in suspects

@@ -35,7 +35,7 @@ class UnevenGradientScale(LedgerRule):
         usual, others = groups[0], groups[1:]
         elsewhere = factors.ranks_of(usual)
         are_apart = all(elsewhere.isdisjoint(factors.ranks_of(group)) for group in others)
-        if not are_apart and factors.are_clipped_by_layer(groups):
+        if not are_apart and (update.is_partial or factors.are_clipped_by_layer(groups)):
             return []
         beside = usual[0].account.name, factors.factor_of(usual), sorted(elsewhere) if are_apart else []
         evidence = [UnevenParameters(factors.factor_of(group), *beside) for group in others]

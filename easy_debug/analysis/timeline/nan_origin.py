@@ -103,6 +103,12 @@ def _feeders(sites: list[Site], at: int) -> Iterator[int]:
         yield at - 1
 
 
+def _feeders_of_stand_in(records: Records, sites: list[Site], at: int) -> Iterator[int]:
+    """Its inputs were not recorded, so any earlier output may have fed it, and so may the batch."""
+    yield from (n for n, site in enumerate(sites) if records[site].record.is_model_input and not sites[at].lane)
+    yield from (n for n in range(at) if sites[n].role is Role.OUTPUT and sites[n].lane == sites[at].lane)
+
+
 def _nearest_to_loss(records: Records, sites: list[Site], at: int) -> tuple[int, Leaf] | None:
     """A compiled block hands out all its gradients at once. Backward began at the one that the model defines last."""
     first = sites[at]
@@ -143,7 +149,10 @@ def module_origin(records: Records, is_skipped: bool, habitual: Collection[LeafN
     at, leaf = first
     # Go back through what fed it, for as long as that was not finite either.
     while sites[at].role.traits.flows:
-        earlier = next((number for number in _feeders(sites, at) if unusual(sites[number])), None)
+        record = records[sites[at]].record
+        feeders = _feeders_of_stand_in(records, sites, at) if record.stands_in else _feeders(sites, at)
+        is_batch = record.partial and record.is_model_input
+        earlier = None if is_batch else next((number for number in feeders if unusual(sites[number])), None)
         if earlier is None:
             break
         at, leaf = earlier, unusual(sites[earlier])[0]

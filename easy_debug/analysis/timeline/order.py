@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from easy_debug.schema.record import EVAL_LANE, Record, Site
-from easy_debug.schema.roles import PASS_ROLES, Role, StepPart
+from easy_debug.schema.roles import PASS_ROLES, STEP_ORDER, Role, StepPart
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.stored_record import StoredRecord
 
@@ -146,6 +146,11 @@ class StepOrder:
     def of_record(self, stored: StoredRecord) -> int:
         stage, names, numbers = self._writers[stored.origin]
         at = bisect.bisect_left(numbers, stored.record.seq)
+        if stored.record.seq < 0 and stored.record.stands_in:  # It goes before the records of later phases.
+            order = STEP_ORDER[stored.record.role]
+            at = next((at for at, name in enumerate(names) if STEP_ORDER.get(name[0], -1) > order), len(names))
+        if at == len(names):
+            return len(self._places)
         return self.of_call(stage, names[at], names[:at].count(names[at]))
 
 

@@ -17,7 +17,7 @@ from easy_debug.ranks.identity import process_group_module
 from easy_debug.ranks.job import as_step, job
 from easy_debug.schema.layouts import Layout, Local, Replicated, parse_layout, within
 from easy_debug.schema.leaf import Leaf, Use, parse_use
-from easy_debug.schema.levels import parse_level
+from easy_debug.schema.levels import Level, parse_level
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
 
@@ -103,12 +103,15 @@ def dump(
     use, session = None if role is None else parse_use(role), None
     try:
         session = lifetime.current(settings, me)
+        if record.level is Level.AUTO:
+            record.level = Level.TENSOR if session.schedule.dumps_whole(step) else Level.FINGERPRINT
         record.source, record.source_variant = session.source_at(caller.path, caller.line)
         session.stamp(record)
         value = value if value_formatter is None else value_formatter(value)
         label = "_".join([caller.function.strip("<>"), *words])
         return session.recorder.dump(record, value, label, _teller(record, value, use, session.writer.id))
     except Exception as error:
+        record.level = Level.FINGERPRINT if record.level is Level.AUTO else record.level
         record.gap, record.leaves = failed(settings, repr(name[:80]), error), []
         if session is None:
             gaps.owe("some dumps", record.gap, (step, step))

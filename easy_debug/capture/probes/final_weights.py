@@ -38,6 +38,12 @@ def _first_elements(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [torch.cat(firsts) for firsts in by_kind.values()]
 
 
+def _may_export() -> bool:
+    """After training, the first rank alone may load the best weights or an average, in order to save them."""
+    me = job.who()
+    return me.rank == 0 and me.world_size != 1
+
+
 def _witnesses(weights: list[Held]) -> list[torch.Tensor]:
     return _first_elements([local_part(held.tensor)[0] for held in weights])
 
@@ -88,7 +94,7 @@ class FinalWeights:
     def note_update(self, weights: list[Held], has_masters: bool, sites: ModuleSites) -> None:
         self._last = copy.copy(self._records), self._records.new(Role.RESULT)
         # Masters are copied into the weights only later.
-        self._witnesses = None if has_masters else _witnesses(weights)
+        self._witnesses = None if has_masters or not _may_export() else _witnesses(weights)
         root = sites.root and sites.root.module()
         # Where a wrapper holds the weights, the model's own tables would mislead.
         is_needed = root is not None and all(held.tensor is held.parameter for held in weights)
@@ -101,10 +107,8 @@ class FinalWeights:
         if self._last is None:
             return
         (records, template), self._last = self._last, None
-        weights, me = ModelTree(model).parameters(), job.who()
-        # After training, the first rank alone may load the best weights or an average, in order to save them.
-        may_export = me.rank == 0 and me.world_size != 1 and self._witnesses is not None
-        is_changed = may_export and not _are_equal(self._witnesses or [], _witnesses(weights))
+        weights = ModelTree(model).parameters()
+        is_changed = self._witnesses is not None and not _are_equal(self._witnesses, _witnesses(weights))
         for held in (held for held in weights if held.parameter is None or held.parameter.requires_grad):
             named = self._state.named(held.name, [Value("", held.tensor)], self._state.layout_of(held))
             records.put(template, named._replace(layout=Local()) if is_changed else named)

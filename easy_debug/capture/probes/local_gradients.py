@@ -79,7 +79,10 @@ class LocalGradients:
         self._exact, self._is_fake = exact, registry.Question("fakes_gradient")
         for name, sink in tree.sinks():
             hook = self._hooks.get(name)
-            if sink.tensor.requires_grad and not (hook and hook.is_on(sink.tensor)):
+            if not self._state.visits(name):
+                if hook:
+                    self._hooks.pop(name).remove()
+            elif sink.tensor.requires_grad and not (hook and hook.is_on(sink.tensor)):
                 if hook:
                     hook.remove()
                 self._hook(name, sink)
@@ -94,13 +97,14 @@ class LocalGradients:
         if (
             gradient is None
             or updates.only_returns_gradients
-            or not self._is_on()
+            or not (self._is_on() and self._state.visits(part.name))
             or self._is_fake.first(attributes)
         ):
             return
         if part.cut is not None:
             gradient = gradient.detach()[part.cut].view(part.shape)
-        descent = producers.gradient(self._state.leaves.by_name.get(self._state.full_name(part.name)))
+        weight = self._state.leaves.by_name.get(self._state.full_name(part.name))
+        descent = None if self._records.is_light else producers.gradient(weight)
         named = self._state.named(part.name, [Value("", gradient, None, descent)], part.layout)
-        if self._records.put(self._template or self._records.new(Role.LOCAL_GRAD), named, self._exact):
+        if self._records.put(self._template or self._records.new(Role.LOCAL_GRAD), named, self._exact) and descent:
             self.leaves.setdefault(part.name, []).append(descent.id)

@@ -50,8 +50,12 @@ def record_loss(records: StepRecords, roots: Sequence[Any], micro_batch: int) ->
     targets = [Value(_path(number, found), target, None, new_descent()) for number, target in enumerate(found)]
     targets = records.admitted("target", targets)
     records.put(template, Named("target", targets))
+    records.measure(
+        Role.LOSS,
+        [(("loss", _path(number, losses), False, None), loss, None) for number, loss in enumerate(losses)],
+    )
     ids = [target.descent.id for target in targets if target.descent]
     values = records.admitted("loss", (Value(_path(number, losses), loss) for number, loss in enumerate(losses)))
-    records.put(
-        template, Named("loss", [value._replace(descent=producers.loss(value.content, ids)) for value in values])
-    )
+    if not records.is_light:
+        values = [value._replace(descent=producers.loss(value.content, ids)) for value in values]
+    records.put(template, Named("loss", values))

@@ -99,7 +99,7 @@ class ModelState:
             )
 
     def before_forward(self) -> None:
-        self._generators = {} if self.facts.draws else generators()
+        self._generators = {} if self.facts.draws or self._records.is_light else generators()
 
     def after_forward(self) -> bool:
         """Return whether this pass was the first to draw random numbers."""
@@ -132,35 +132,60 @@ class ModelState:
         layout = self.layout_of(held) or local_part(held.tensor)[1]
         return layout is not None and not isinstance(layout, Local)
 
+    def measure(self, role: Role, tensors: Iterable[Held], scale: torch.Tensor | None = None) -> None:
+        if self._records.is_auto:
+            self._records.measure(
+                role,
+                [
+                    ((self.full_name(name), "", False, None), tensor, self._kinds.get(parent_of(name)))
+                    for name, tensor, *_ in tensors
+                ],
+                scale,
+            )
+
+    def visits(self, name: str) -> bool:
+        return self._records.visits(self.full_name(name))
+
     def record(self, tree: ModelTree, template: Record) -> None:
         """Record the weights, the buffers and the generators."""
-        roles, parameters = self._records.roles, tree.parameters()
-        self.leaves = WeightLeaves(self.full_name(node.name) for node in tree.nodes)
-        self.is_data_parallel = self.facts.groups.keys() == {Axis.DATA} and all(map(self._is_spread, parameters))
+        records, roles, parameters = self._records, self._records.roles, tree.parameters()
+        if not records.is_light:
+            self.leaves = WeightLeaves(self.full_name(node.name) for node in tree.nodes)
+            self.is_data_parallel = self.facts.groups.keys() == {Axis.DATA} and all(
+                map(self._is_spread, parameters)
+            )
+        if not template.is_eval:
+            self._weights = {}
+            self.measure(Role.PARAM, (held for held in parameters if not is_frozen(held)))
         frozen = structs.replace(template, frozen=True)
         for held in parameters if Role.PARAM in roles else ():
-            is_frozen = held.parameter is not None and not held.parameter.requires_grad
-            self._record_held(frozen if is_frozen else template, held, held.parameter)
+            self._record_held(frozen if is_frozen(held) else template, held, held.parameter)
         for held in tree.buffers() if Role.BUFFER in roles else ():
             self._record_held(structs.replace(template, role=Role.BUFFER), held, held.tensor)
-        self.record_generators(structs.replace(template, role=Role.RNG))
+        if not records.is_light:
+            self.record_generators(structs.replace(template, role=Role.RNG))
 
     def _record_held(self, template: Record, held: Held, in_model: torch.Tensor | None) -> None:
+        if not self.visits(held.name):
+            return
         named = self.named(held.name, [Value("", held.tensor)], self.layout_of(held))
-        if self._records.admitted(named.name, named.values, named.kind):
+        if not self._records.is_light and self._records.admitted(named.name, named.values, named.kind):
             descent = producers.weight(in_model)
             is_fixed = in_model is None or not in_model.requires_grad
             self.leaves.add([named.name, *self.facts.aliases.get(named.name, ())], descent.id, is_fixed)
-            record = self._records.put(
-                template, named._replace(values=[named.values[0]._replace(descent=descent)])
-            )
-            if record and record.role is Role.PARAM and not record.is_eval:
-                self._weights[named.name] = record
+            named.values[0] = named.values[0]._replace(descent=descent)
+        record = self._records.put(template, named)
+        if record and record.role is Role.PARAM and not record.is_eval:
+            self._weights[named.name] = record
 
     def record_generators(self, template: Record) -> None:
         if Role.RNG in self._records.roles:
             values = [Value(device, state) for device, state in generators().items()]
             self._records.put(template, Named(self.full_name("rng"), values))
+
+
+def is_frozen(held: Held) -> bool:
+    return held.parameter is not None and not held.parameter.requires_grad
 
 
 def _has_dims(content: object) -> bool:

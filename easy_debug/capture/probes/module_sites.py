@@ -28,6 +28,7 @@ class ModuleSite:
     type_name: str
     is_root: bool
     is_modal: bool = False
+    has_children: bool = False
     hooks: list[hooks.Hook] = field(default_factory=list)
     # How often it was seen in this pass.
     calls: dict[Role, int] = field(default_factory=dict)
@@ -123,6 +124,7 @@ class ModuleSites:
         kind = type(node.core)
         site = ModuleSite(name, weakref.ref(target), kind, registry.class_name(kind), is_root)
         site.is_modal = any(map(_is_modal, node.core.modules() if name in self.hidden else [node.core]))
+        site.has_children = bool(node.core._modules)
         if is_root:
             on_model = functools.partial(self._on_model, site)
             site.hooks.append(hooks.before_module(target, "the model's state", on_model, first=True))

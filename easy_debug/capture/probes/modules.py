@@ -13,7 +13,7 @@ from easy_debug.adapters import registry
 from easy_debug.adapters.interface import Held
 from easy_debug.adapters.model import ModelTree
 from easy_debug.base.errors import warn
-from easy_debug.capture.probes import final_weights, hidden_by_compile, watched_models
+from easy_debug.capture.probes import final_weights, held_step, hidden_by_compile, watched_models
 from easy_debug.capture.probes.claims import claims_on
 from easy_debug.capture.probes.filters import Filters
 from easy_debug.capture.probes.loss import record_loss
@@ -30,6 +30,7 @@ from easy_debug.capture.runtime import shared_patches
 from easy_debug.capture.runtime.attachments import Attachments
 from easy_debug.capture.runtime.clock import Clock, Update, before_any_update
 from easy_debug.capture.runtime.guard import guarded
+from easy_debug.device.graph_capture import captures
 from easy_debug.schema.layouts import Layout
 from easy_debug.schema.roles import Phases, Role
 
@@ -72,6 +73,7 @@ class ModelWatcher(Watcher):
             (shared_patches.generation_ends, "the generated tokens", passes.on_generated),
             (shared_patches.backward_begins, "the loss", self._on_backward),
             (before_any_update, "the model's state", self._on_others_update),
+            (held_step.keeping, "the step that went wrong", self._on_keeping),
             (lifetime.ending, "the end of the run", self._on_end),
         ):
             self._attachments.listen(listeners, what, action)
@@ -109,12 +111,13 @@ class ModelWatcher(Watcher):
         self.sites.remove()
         self._step.calls.close()
         self._step.local_gradients.close()
+        self._step.held.forget()
         super().close()
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if error is not None:
             self._final.forget()
-        self.close()
+        super().__exit__(kind, error, traceback)
 
     def outlived(self) -> None:
         """A part of the model is called, and the model itself is gone."""
@@ -131,11 +134,18 @@ class ModelWatcher(Watcher):
         if self.clock.follows and not (self._records.is_at(step) and self._step.state_recorded):
             self._step.is_on(step, is_eval=True, is_called=False)
 
+    def _is_open_step(self) -> bool:
+        is_live = self.model() is not None and self._records.session is lifetime.existing()
+        return is_live and not (self._step.has_updated or captures.is_under_way)
+
     def _on_end(self, error: BaseException | None) -> None:
         # After a failure the device may never answer.
         if error is None and self._final.is_due and self.model() is not None:
             guarded(final_weights.WHAT, self._final.record, self.model())
         self._final.forget()
+        # A job may look at its loss and give up before the optimizer steps.
+        if self._records.is_auto and self.clock.optimizers and self._is_open_step():
+            guarded("the step that went wrong", held_step.keep_if_wrong, self._records, {Role.OUTPUT, Role.LOSS})
         if not self._step.has_run and hidden_by_compile.was_traced(self.sites):
             hidden_by_compile.mark_model(self._class_name)
         elif self._records.session is lifetime.existing():
@@ -179,6 +189,21 @@ class ModelWatcher(Watcher):
         if Role.UPDATE in roles:
             self._updated.before_update(update, stretches)
         self._being_updated = tree.parameters() if Role.RESULT in roles else None
+        self._note_update(update)
+
+    def _note_update(self, update: Update) -> None:
+        session, self._step.has_updated = self._records.session, True
+        if session is None or not self._records.is_auto:
+            return
+        if update.is_first:
+            session.schedule.note_update(update.skipped)
+        # Last, so that the device is still busy while all else is launched.
+        if not update.skipped:
+            held_step.keep_if_wrong(self._records, {Role.LOSS, Role.GRAD})
+
+    def _on_keeping(self, step: int, written: list[bool]) -> None:
+        if self._records.is_at(step) and self._records.session is not None:
+            written.append(self._step.held.write(self._step.tree()))
 
     def _on_updated(self) -> None:
         weights, self._being_updated = self._being_updated, None

@@ -26,6 +26,7 @@ from easy_debug.capture.runtime.clock import Clock
 from easy_debug.capture.runtime.guard import absorb
 from easy_debug.capture.runtime.updates import updates
 from easy_debug.device.graph_capture import captures
+from easy_debug.schema.levels import Level
 from easy_debug.schema.record import Record, SourceLine
 from easy_debug.schema.roles import Role
 from easy_debug.tensors.torch_tensors import dtype_name, has_no_values
@@ -148,6 +149,7 @@ class OpWatcher(Watcher):
         self, session: Session, step: int, op: Operator, inputs: list[torch.Tensor], outputs: list[Value]
     ) -> None:
         number, level = next(self._numbers), self._filters.level or session.settings.level
+        level = Level.STATS if level is Level.AUTO else level
         record = Record(step=step, role=Role.OP, name=op.name, number=number, level=level, leaves=[])
         tensors = [output.content for output in outputs]
         record.inputs = described = self._lineage.describe(op, inputs)

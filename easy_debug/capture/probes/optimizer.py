@@ -102,7 +102,10 @@ class UpdateRecords:
         """`terms` has the leaves of each parameter's local gradients."""
         template = structs.replace(self._records.new(Role.GRAD), skipped=update.skipped)
         of_held = structs.replace(template, optimizer=self._records.number_of(update.optimizer))
-        for held in self._gradients(tree, stretches, only_held):
+        gradients = self._gradients(tree, stretches, only_held)
+        if not update.skipped:
+            self._state.measure(Role.GRAD, gradients, getattr(update.stepping, "grad_scale", None))
+        for held in (held for held in gradients if self._state.visits(held.name)):
             value = Value("", _unscaled(held.tensor, update.stepping), None, new_descent(terms.get(held.name, ())))
             named = self._state.named(held.name, [value], self._state.layout_of(held))
             self._records.put(of_held if held.name in stretches else template, named)
@@ -114,6 +117,8 @@ class UpdateRecords:
             self._records.number_of(update.optimizer),
         )
         for name, stretch in stretches.items():
+            if not self._state.visits(name):
+                continue
             layout = self._state.layout_of_stretch(name, stretch)
             values = list(
                 _moments(stretch, states.get(id(stretch.holder), {}), isinstance(layout, (MeshShard, FlatShard)))

@@ -98,7 +98,8 @@ class Passes:
         kind = is_eval, is_eval and generates
         self.step.calls.begin_pass(self.step.passes[kind], *kind)
         self.step.passes[kind] += 1
-        if has_state:
+        # A light step has them only for what `generate` draws.
+        if generates if self.step.records.is_light else has_state:
             template = self.step.calls.record_of_pass(Role.RNG)
             template.extra = template.incidental = True
             self.step.state.record_generators(template)
@@ -107,8 +108,10 @@ class Passes:
         self.step.state.before_forward()
 
     def _on_input(self, site: ModuleSite, args: Any, kwargs: Any) -> None:
+        if self._depth and self.step.records.is_light and not site.is_root:
+            return
         if self.step.is_on(self.step.clock.now()) and not autograd.is_recomputing():
-            self.step.calls.record_input(site, args, kwargs, is_batch=site.is_root and self._depth == 1)
+            self.step.calls.record_input(site, args, kwargs, self._depth)
 
     def _on_output(self, site: ModuleSite, args: Any, output: Any) -> Record | None:
         ends_pass = False
@@ -117,11 +120,13 @@ class Passes:
             ends_pass = not self._depth
         if not self.step.is_on(self.step.clock.now()):
             return None
-        of_gradients = self.step.calls.record_output(site, output)
+        of_gradients = self.step.calls.record_output(site, output, ends_pass)
         if ends_pass and self.step.state.after_forward():
             self.step.tell_facts()
         if ends_pass and torch.is_grad_enabled():
             self.step.hook_parameters()
+        if ends_pass:
+            self.step.after_pass()
         return of_gradients
 
     def _tap(self, site: ModuleSite, role: Role) -> Callable[..., None]:

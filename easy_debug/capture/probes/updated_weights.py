@@ -53,7 +53,7 @@ class UpdatedWeights:
         has_formula = holdings.formula(update.stepping)[0] is not None
         states = holdings.states(update.stepping)
         for name, stretch in () if update.skipped else stretches.items():
-            if stretch.holder.grad is None:
+            if stretch.holder.grad is None or not self._state.visits(name):
                 continue
             value = Value("", cut(stretch, stretch.holder))
             named = self._state.named(name, [value], self._state.layout_of_stretch(name, stretch))

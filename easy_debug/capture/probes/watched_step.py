@@ -13,6 +13,7 @@ from easy_debug.adapters import holdings
 from easy_debug.adapters.model import ModelTree
 from easy_debug.capture.probes import hidden_by_compile, watched_models
 from easy_debug.capture.probes.calls import Calls
+from easy_debug.capture.probes.held_step import HeldStep
 from easy_debug.capture.probes.local_gradients import LocalGradients
 from easy_debug.capture.probes.model_state import ModelState
 from easy_debug.capture.probes.module_sites import ModuleSites
@@ -38,12 +39,14 @@ class WatchedStep:
     ):
         self.model, self.state, self.records, self.sites, self.clock = model, state, records, sites, clock
         self._is_open, self._is_paused = is_open, is_paused
-        self.calls = Calls(records, state, is_paused)
+        self.held = HeldStep(records, state, sites)
+        self.calls = Calls(records, state, self.held, is_paused)
         self.local_gradients = LocalGradients(records, state, self.is_still_on)
-        self.is_rehearsing = self.has_run = self._has_trained = False
+        self.is_rehearsing = self.has_run = self.has_updated = self._has_trained = False
         # Its forward passes, by whether they evaluate and whether they generate.
         self.passes: Counter[tuple[bool, bool]] = Counter()
         self.backward_passes = 0
+        self.after_first_pass: Callable[[StepRecords, bool], object] | None = None
         # For which of training and evaluation the state is recorded.
         self.state_recorded: set[bool] = set()
 
@@ -59,12 +62,18 @@ class WatchedStep:
         self.passes, self.backward_passes, self.state_recorded = Counter(), 0, set()
         self.has_run = True
         self.calls.begin_step()
+        self.held.forget()
+        if self.has_updated or not self.clock.optimizers:
+            self.records.turns.advance()
+        self.has_updated = False
         self.records.begin(step)
         self.local_gradients.begin_step()
         if self.records.session is None:
             return None
-        producers.begin_step(self, self.model(), self.records.session.writer.id)
+        if not self.records.is_light:
+            producers.begin_step(self, self.model(), self.records.session.writer.id)
         self.sites.update(tree := self.tree())
+        self.records.fit(tree.parameters())
         return tree
 
     def is_on(self, step: int, is_eval: bool | None = None, is_called: bool = True) -> bool:
@@ -92,12 +101,21 @@ class WatchedStep:
         )
 
     def _record_state(self, tree: ModelTree | None, is_eval: bool, is_incidental: bool) -> None:
+        if is_eval and self.records.is_light:
+            return
         tree, template = tree or self.tree(), self.records.new(Role.PARAM)
         template.is_eval, template.incidental = is_eval, is_incidental
         template.extra = is_incidental and self._has_trained
         self.state.look(tree)
         self.tell_facts()
         self.state.record(tree, template)
+        if not is_eval:
+            self.held.hold_buffers(tree)
+
+    def after_pass(self) -> None:
+        is_first, self.records.counts_bytes = self.records.counts_bytes, False
+        if is_first and self.after_first_pass is not None:
+            self.after_first_pass(self.records, torch.is_grad_enabled())
 
     def tell_facts(self) -> None:
         session = self.records.session
@@ -106,6 +124,7 @@ class WatchedStep:
         facts = structs.replace(
             self.state.facts, data_only=watched_models.are_data_parallel(), step_offset=job.step_offset
         )
+        facts.auto = self.records.is_auto
         facts.uses_cudnn |= producers.has_seen_cudnn
         if self.records.roles & PASS_ROLES:
             facts.hidden, facts.unseen = hidden_by_compile.note_hidden_modules(session, self.sites)

@@ -45,7 +45,15 @@ class Watcher:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self.close()
+        session = lifetime.existing()
+        if error is None or session is None or session.recorder.patience.is_limited:
+            self.close()
+            return
+        session.recorder.patience.is_limited = True
+        try:
+            self.close()
+        finally:
+            session.recorder.patience.is_limited = False
 
 
 def raise_if_harmful(record: Record, rank: int) -> None:

@@ -67,6 +67,8 @@ class Draft:
     afterwards: list[Callable[[], object]] = field(default_factory=list)
     # The host's memory that copies from an accelerator take.
     pinned_bytes: int = 0
+    # Whether the record goes when its step is thinned.
+    is_passing: bool = False
 
     @property
     def is_complete(self) -> bool:

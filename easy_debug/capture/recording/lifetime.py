@@ -164,7 +164,7 @@ def finish(error: BaseException | None = None) -> None:
         if error is not None and _failure is None:
             _failure = _end(error)
         if error is not None and _session is not None:
-            _session.recorder.limit_waiting()
+            _session.recorder.patience.is_limited = True
     with contextlib.suppress(Exception):
         ending.call(error)
         if error:
@@ -191,11 +191,13 @@ def _mirrors() -> list[Mirror]:
 
 def end_step() -> None:
     if _session is not None:
+        _session.hand_in_norms()
         _session.recorder.end_step()
 
 
 def flush_recorder() -> None:
     if _session is not None:
+        _session.hand_in_norms()
         _session.recorder.flush()
 
 

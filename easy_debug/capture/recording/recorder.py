@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from easy_debug.adapters.registry import local_part
-from easy_debug.capture.recording import dump_file_types
+from easy_debug.capture.recording import dump_file_types, gaps
 from easy_debug.capture.recording.background import Background
 from easy_debug.capture.recording.drafts import Descent, Draft, Drafter, Recent, Value
 from easy_debug.capture.recording.failures import failed
@@ -33,8 +33,6 @@ __all__ = ["Descent", "Draft", "Recorder", "Value"]
 
 # What waits for its step's end is handed on sooner if it is so much.
 _MOST_BYTES, _MOST_WAITING = 256 << 20, 5000
-# In seconds, for a device after the job has failed.
-_PATIENCE = 10.0
 
 
 def stored_bytes(values: Iterable[Value]) -> int:
@@ -54,7 +52,7 @@ class Recorder:
         self._deferred: list[Callable[[], object]] = []
         # Of the values that wait, and of all that were copied from a device and have been dealt with.
         self._waiting_bytes = self._copied_bytes = self._settled_bytes = 0
-        self.deadline: float | None = None
+        self.patience = transfer.Patience()
 
     def capture(self, record: Record, values: Iterable[Value], exact: bool = True) -> Draft:
         """Take what is needed of the values before the job changes them. `exact` asks a fingerprint for a digest."""
@@ -80,7 +78,7 @@ class Recorder:
     def detach(self, draft: Draft) -> None:
         """Make a draft complete, and independent of the job's memory, so that it can be held back."""
         draft.own_memory()
-        transfer.Transfer(draft.pending).receive(self.deadline)
+        transfer.Transfer(draft.pending).receive(self.patience)
         draft.complete()
         self._copied_bytes, draft.pinned_bytes = self._copied_bytes - draft.pinned_bytes, 0
 
@@ -127,16 +125,15 @@ class Recorder:
         """This thread only ever asks, so that it never holds up a graph's capture or the end of the job."""
         while True:
             with captures as may_ask:
-                try:
-                    if not (has_arrived := may_ask and coming.has_arrived()):
-                        transfer.refuse_after(self.deadline)
-                except Exception as error:
-                    self._mark_lost(drafts, error)
-                    has_arrived, coming = True, transfer.Transfer([])
-                if has_arrived:
-                    self._write_all(drafts, coming.finish)
+                if self._write_all(drafts, functools.partial(self._take_if_arrived, coming, may_ask)):
                     return
             time.sleep(transfer.PAUSE)
+
+    def _take_if_arrived(self, coming: transfer.Transfer, may_ask: bool) -> bool:
+        if not (may_ask and coming.has_arrived()):
+            self.patience.spend()
+            return False
+        return coming.finish()
 
     def end_step(self) -> None:
         if not self.works_behind or self._deferred:
@@ -155,11 +152,7 @@ class Recorder:
             self._background.drain()
             if batch := self._take_waiting():
                 drafts, coming = batch
-                self._write_all(drafts, functools.partial(coming.receive, self.deadline))
-
-    def limit_waiting(self) -> None:
-        """The job has failed, and its device may never answer."""
-        self.deadline = self.deadline or time.monotonic() + _PATIENCE
+                self._write_all(drafts, functools.partial(coming.receive, self.patience))
 
     def stop(self) -> None:
         try:
@@ -175,9 +168,11 @@ class Recorder:
                 draft.record.gap, draft.record.leaves = cause, []
                 draft.tensors, draft.pending, draft.afterwards = [], [], []
 
-    def _write_all(self, drafts: list[Draft], receive: Callable[[], object]) -> None:
+    def _write_all(self, drafts: list[Draft], receive: Callable[[], bool]) -> bool:
+        """Return False, with nothing done, if `receive` says that their numbers are not there yet."""
         try:
-            receive()
+            if not receive():
+                return False
             for draft in drafts:
                 draft.complete()
         except Exception as error:
@@ -186,13 +181,19 @@ class Recorder:
             self._write(draft)
             self._settled_bytes += draft.pinned_bytes
             draft.tensors = []
+        try:
+            self.writer.write_detail()
+        except OSError as error:
+            what, step = "some records of a step", drafts[-1].record.step
+            gaps.owe(what, failed(self.settings, what, error), (step, step))
+        return True
 
     def _write(self, draft: Draft) -> bool:
         record = draft.record
         try:
             if draft.tensors:
                 self._store(draft)
-            self.writer.record(record)
+            self.writer.record(record, draft.is_passing)
         except OSError as error:
             failed(self.settings, place(record.role, record.name), error)
             return False

@@ -10,6 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Hashable
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -18,6 +19,7 @@ from easy_debug.base.listeners import Listeners
 from easy_debug.base.selection import selects
 from easy_debug.capture.recording import environment, launch
 from easy_debug.capture.recording.recorder import Recorder
+from easy_debug.capture.recording.schedule import Schedule
 from easy_debug.config import Settings
 from easy_debug.ranks.identity import Identity
 from easy_debug.ranks.job import job
@@ -27,6 +29,9 @@ from easy_debug.schema.header import Header, NumericSettings, RecordingFilters
 from easy_debug.schema.record import Record, SourceLine
 from easy_debug.store.runs.writer import Writer
 from easy_debug.store.transfer.mirror import Mirror
+
+if TYPE_CHECKING:
+    from easy_debug.capture.recording.step_norms import StepNorms
 
 _LONGEST_SOURCE_TEXT, _MOST_SAID_ONCE = 200, 10_000
 
@@ -67,6 +72,10 @@ class Session:
         self.recorder = Recorder(self.writer, settings)
         urls = [f"{url.rstrip('/')}/{settings.path}/{run_id}{inner}" for url in settings.mirror]
         self.mirrors = [Mirror(url, self.writer) for url in urls]
+        self.schedule = Schedule()
+        self._norms: StepNorms | None = None
+        # Whether a step has gone wrong, and was written whole.
+        self.has_kept_step = False
         # Called before the end is marked, with the exception that ends the job, if any.
         self.finishing = Listeners()
         self._sources: dict[tuple[str, int], SourceLine] = {}
@@ -90,6 +99,18 @@ class Session:
         self.me = me
         self.writer.max_bytes, self.writer.keep_steps = settings.max_bytes, settings.keep_steps
         return True
+
+    @property
+    def norms(self) -> StepNorms:
+        if self._norms is None:
+            from easy_debug.capture.recording.step_norms import StepNorms
+
+            self._norms = StepNorms(self.recorder)
+        return self._norms
+
+    def hand_in_norms(self) -> None:
+        if self._norms is not None:
+            self._norms.hand_in()
 
     def source(self, frame: FrameType | None) -> SourceLine:
         return SourceLine() if frame is None else self.source_at(frame.f_code.co_filename, frame.f_lineno)
@@ -135,6 +156,7 @@ class Session:
     def finish(self, error: BaseException | None) -> None:
         """Write what is held back, and end our threads. Recording may still go on afterwards."""
         try:
+            self.hand_in_norms()
             self.recorder.stop()
         finally:
             self.finishing.call(error)

@@ -34,7 +34,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _Memory: Any = ctypes.c_float * _LARGEST
 
 
-def _elements(value: Any) -> np.ndarray | None:
+def elements(value: Any) -> np.ndarray | None:
     """Return a flat view that is good while the tensor lives, or None for a value that is not of the common kind."""
     is_plain = (
         type(value) in _PLAIN and value.dtype is torch.float32 and value.is_cpu and value.layout is torch.strided
@@ -102,7 +102,7 @@ class CommonCase:
         self, path: str, tensor: Any, known: Callable[[Leaf], Stats | None] | None
     ) -> tuple[Leaf, Dense] | None:
         """Return a leaf with a digest and statistics. `known` gives those of an earlier leaf with that digest."""
-        flat = _elements(tensor)
+        flat = elements(tensor)
         if flat is None:
             return None
         leaf = Leaf(path, "float32", tuple(tensor.shape), digest=digest_bytes((flat,)))
@@ -114,7 +114,7 @@ class CommonCase:
 
     def fingerprint(self, path: str, tensor: Any, exact: bool, is_supplement: bool) -> tuple[Leaf, Dense] | None:
         """A supplement gets only its norm, and with `exact` the digest that is quickest here."""
-        flat = _elements(tensor)
+        flat = elements(tensor)
         if flat is None:
             return None
         leaf, is_full = (

@@ -25,6 +25,7 @@ from easy_debug.capture.runtime.attachments import Attachments
 from easy_debug.capture.runtime.clock import awaited_optimizers
 from easy_debug.capture.runtime.guard import absorb
 from easy_debug.capture.runtime.updates import callers, updates
+from easy_debug.capture.unchanged_script.forecast import forecast
 from easy_debug.capture.unchanged_script.idle_models import IdleModels
 from easy_debug.schema.roles import Phases
 
@@ -132,6 +133,7 @@ class Discovery:
         watcher = _FoundWatcher(
             model, Filters(on_nonfinite=self._on_nonfinite), self._phases, inside_compiled=self._inside_compiled
         )
+        watcher.passes.step.after_first_pass = forecast
         weakref.finalize(model, self._forget, list(parts)).atexit = False
         # The optimizer must be known before its first step, or micro-batches would count as steps.
         found = (member for each in instances(torch.optim.Optimizer) for member in holdings.members(each))

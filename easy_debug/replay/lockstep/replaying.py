@@ -20,6 +20,7 @@ from easy_debug.replay.lockstep.context import PassContext, Setup
 from easy_debug.replay.lockstep.forward import Forward, Frame
 from easy_debug.replay.lockstep.operations import TrainsInside
 from easy_debug.replay.recorded import joining
+from easy_debug.replay.recorded.passes import Boundary
 from easy_debug.replay.referee import Doubt
 from easy_debug.replay.reference.eager import eager
 from easy_debug.replay.reference.model import Reference
@@ -32,8 +33,8 @@ class NotReplayed(Exception):
         self.doubt, self.has_begun = doubt, has_begun
 
 
-def _inputs(context: PassContext, dtype: torch.dtype | None, device: torch.device) -> dict[str, Tensor]:
-    entry, tensors = context.recorded.entry, {}
+def inputs_of(entry: Boundary, dtype: torch.dtype | None, device: torch.device) -> dict[str, Tensor]:
+    tensors = {}
     for leaf in entry.record.leaves:
         wholes = list(map(Recipe.build_plainly, joining.ways_of_call(entry.records, leaf.path)[:1]))
         if not wholes or wholes[0].variants > 1:
@@ -69,7 +70,7 @@ def _call(context: PassContext, reference: Reference, setup: Setup, forward: For
     if name not in reference.modules:
         raise NotReplayed(Doubt("the reference has no such module", rules_out_pass=True))
     args, kwargs = arguments.rebuilt(
-        recorded.entry.record, _inputs(context, setup.dtype, reference.device), reference.device
+        recorded.entry.record, inputs_of(recorded.entry, setup.dtype, reference.device), reference.device
     )
     module, method = reference.modules[name], reference.method_of(name, args, kwargs)
     if method and not recorded.builds_graph:

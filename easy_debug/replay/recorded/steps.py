@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,12 +11,13 @@ from easy_debug.analysis.laws.process_step import ProcessStep
 from easy_debug.analysis.matching.compared_run import chosen_attempt
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.timeline import completeness
+from easy_debug.analysis.timeline.kept_step import jobs_command, kept_steps
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.selection import selects
 from easy_debug.replay.recorded.mixing import Mixing
 from easy_debug.replay.recorded.model_step import ModelStep, RecordedModel
 from easy_debug.replay.recorded.models import RecordedModels
-from easy_debug.schema.events import Environment
+from easy_debug.schema.levels import WHOLE_STEPS, Level
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.run import Run
@@ -45,10 +45,8 @@ def is_whole(step: ModelStep) -> bool:
 
 
 def how_to_record(run: Run) -> str:
-    """The command is only shown. Nothing is ever started from one that a run has stored."""
-    command = next((each.command for each in run.indexes[0].events(Environment) if each.command), ["SCRIPT"])
     launcher = f"torchrun --nproc-per-node {run.world_size} -m easy_debug" if run.world_size > 1 else "easy-debug"
-    return f"{launcher} run --level tensor --steps 0-1 {shlex.join(command)}"
+    return f"{launcher} run --level tensor --steps 0-1 {jobs_command(run)}"
 
 
 class Steps:
@@ -57,6 +55,12 @@ class Steps:
         self.numbers = [step for step in run.steps_with_extras if selects(options.steps, step)]
         if message := completeness.why_no_step_matches(run.steps_with_extras, options.steps):
             raise EasyDebugError(message)
+        self.kept = [step for step in kept_steps(run)[:1] if selects(options.steps, step)]
+        if any(index.facts.auto for index in run.indexes):
+            # No later step is whole, and there may be very many.
+            first = run.steps_with_extras[:WHOLE_STEPS]
+            asked = options.steps is not None
+            self.numbers = [step for step in self.numbers if step in first or (asked and step not in self.kept)]
         self.attempt = chosen_attempt(run, options)
         self._models = RecordedModels(options, run.world_size)
         self.repeated: list[int] = []
@@ -83,11 +87,24 @@ class Steps:
                 return list(
                     {each.model: each for each in sorted(whole, key=lambda each: not each.is_eval)}.values()
                 )
+        if kept := self.kept_models():
+            return kept
         which = f" at --steps {self._options.steps.text}" if self._options.steps else ""
         raise EasyDebugError(
             f"{self.run.path} has no whole weights and inputs of a model{which}, and verify needs them. "
             f"Record them with: {how_to_record(self.run)}"
         )
+
+    def kept_models(self) -> list[ModelStep]:
+        """Return what was written because a step went wrong. A large model's replicas leave its weights to one."""
+        found = []
+        for number in self.kept:
+            writers = self._translated(StepReader(self.run, [number], None, self.attempt).read_kept(number))
+            found += [each for each in self._models.steps(number, writers) if each.passes]
+        for weights in (each.held[Role.PARAM] for each in found):
+            for name, records in weights.items():
+                weights[name] = [each for each in records if each.record.level is Level.TENSOR] or records
+        return found
 
     def __iter__(self) -> Iterator[Step]:
         """An update is judged by the step after it, so that is read ahead."""

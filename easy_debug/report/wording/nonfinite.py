@@ -66,6 +66,24 @@ def _origin(evidence: facts.Origin, subject: Subject) -> list[str]:
 
 
 @lines.register
+def _kept(evidence: facts.KeptForReplay, subject: Subject) -> list[str]:
+    return [f"the step was kept; to find the op: {evidence.command}"]
+
+
+@lines.register
+def _replayed(evidence: facts.Replayed, subject: Subject) -> list[str]:
+    if evidence.op is None:
+        return [f"in a replay of the kept step, {_how(subject.finding, None)}"]
+    inputs = "finite but for a mask of -inf; is a whole row masked?" if evidence.was_masked else "finite"
+    said = [f"in a replay of the kept step it begins in {evidence.op}, whose inputs were {inputs}"]
+    if evidence.backward_node:
+        said.append(
+            f"in the backward pass, in {evidence.backward_node}; the source line is that of its forward op"
+        )
+    return said
+
+
+@lines.register
 def _came_from(evidence: facts.CameFrom, subject: Subject) -> list[str]:
     return [f"it began in {place(evidence.site.role, evidence.site.name)}, which the filters leave out"]
 

@@ -10,9 +10,21 @@ import numpy as np
 
 from easy_debug.base.errors import DamagedError, EasyDebugError
 from easy_debug.schema import checksum, codec
-from easy_debug.schema.events import End, Event, ModelFacts, SettingsInForce, SourceText, ValuesDropped, WorldSize
+from easy_debug.schema.events import (
+    Column,
+    Columns,
+    End,
+    Event,
+    ModelFacts,
+    SettingsInForce,
+    SourceText,
+    Thinned,
+    ValuesDropped,
+    WorldSize,
+)
 from easy_debug.schema.header import VERSION, Header, NumericSettings
 from easy_debug.schema.record import Record
+from easy_debug.schema.roles import Role
 
 SomeEvent = TypeVar("SomeEvent", bound=Event)
 _PREFIX = np.frombuffer(codec.RECORD_PREFIX, np.uint64)[0]
@@ -80,6 +92,8 @@ class Index:
         self.sealed = 0.0
         self._events: dict[type, list[Event]] = {}
         self._dropped_before: dict[int, int] = {}
+        self._thinned: set[str | None] = set()
+        self.columns: list[Column] = []
         self._facts = ModelFacts()
         self._lines = 0
         self._has_checksums = checksum.is_in(self.header_line)
@@ -155,7 +169,9 @@ class Index:
         return None if parsed is None else parsed.seq
 
     def _note_damage(self, what: str) -> None:
-        message = f"{self.name} is damaged: {what}. Copy or merge the run again."
+        self.note_loss(f"{self.name} is damaged: {what}. Copy or merge the run again.")
+
+    def note_loss(self, message: str) -> None:
         if message not in self.damage:
             self.damage.append(message)
 
@@ -171,6 +187,10 @@ class Index:
             self._note_damage("a record does not start with its step")
         elif isinstance(event, ValuesDropped):
             self._dropped_before[event.step] = event.seq
+        elif isinstance(event, Thinned):
+            self._thinned.add(event.file)
+        elif isinstance(event, Columns):
+            self.columns = [*self.columns, *event.columns]
         elif isinstance(event, End):
             self.end = event
         elif isinstance(event, WorldSize):
@@ -198,6 +218,8 @@ class Index:
         return texts.pop() if len(texts) == 1 else None
 
     def was_dropped(self, record: Record) -> bool:
+        if record.role is Role.DETAIL:
+            return all(leaf.file in self._thinned for leaf in record.leaves)
         return self._dropped_before.get(record.step, -1) > record.seq
 
     @property

@@ -9,6 +9,7 @@ import numpy as np
 from easy_debug.base.selection import Selection, selects
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
+from easy_debug.store.runs import detail
 from easy_debug.store.runs.index import START, STEP, STOP, Index
 from easy_debug.store.runs.loose_files import LooseIndex
 from easy_debug.store.runs.run import Run
@@ -17,6 +18,7 @@ from easy_debug.store.runs.run import Run
 _WINDOW = 48 << 20
 # What it costs to hold a span, beside its lines.
 _SPAN_BYTES = 200
+FOR_LAWS_ONLY = (Role.UPDATE, Role.NORMS)
 # One writer's lines of one step: read already, or as the spans to read.
 Lines = list[bytes] | np.ndarray
 # Each process's records of one step.
@@ -30,6 +32,7 @@ class StepReader:
         self._indexes = [
             index for index in run.indexes if selects(ranks, index.rank) and attempt in (None, index.attempt)
         ]
+        self._is_auto = any(index.facts.auto for index in self._indexes)
         self._steps = np.array(steps, np.int64)
         sizes = np.zeros(len(steps))
         for index in self._indexes:
@@ -71,12 +74,30 @@ class StepReader:
     def read(self, step: int) -> Iterator[tuple[Index, list[Record]]]:
         """Yield each writer's records, of the newest attempt that has the step.
 
-        Those of updates are left out: they hold only samples, which no comparison can use.
+        Those of updates and norms are left out: they hold only samples and sizes, which no comparison can use.
         """
         for index, records in self.read_with_updates(step):
-            yield index, [record for record in records if record.role is not Role.UPDATE]
+            yield index, [record for record in records if record.role not in FOR_LAWS_ONLY]
 
     def read_with_updates(self, step: int) -> Iterator[tuple[Index, list[Record]]]:
+        """And with norms."""
+        if not self._is_auto:
+            yield from self._read_index(step)
+            return
+        writers = [
+            (index, [each for each in records if not each.kept]) for index, records in self._read_index(step)
+        ]
+        # Ranks that were stopped at different moments may have thinned different steps.
+        is_thinned = any(detail.was_thinned(*writer) for writer in writers)
+        for index, records in writers:
+            yield index, detail.thinned(records) if is_thinned else detail.with_detail(index, records)
+
+    def read_kept(self, step: int) -> Writers:
+        """Return what was written whole because the step went wrong."""
+        writers = ((index, [each for each in records if each.kept]) for index, records in self._read_index(step))
+        return [writer for writer in writers if writer[1]]
+
+    def _read_index(self, step: int) -> Iterator[tuple[Index, list[Record]]]:
         if self._last_in_window is None or step > self._last_in_window:
             self._fill(step)
         writers = self._window.pop(step, [])

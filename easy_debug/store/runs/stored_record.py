@@ -37,6 +37,10 @@ class StoredRecord(NamedTuple):
     def source_text(self) -> str | None:
         return self.origin.source_text(*self.record.source_line)
 
+    def type_name(self, leaf: Leaf) -> str:
+        """A stand-in has the shape of another step."""
+        return leaf.dtype if self.record.stands_in else leaf.type_name
+
     def value_file(self, leaf: Leaf | None = None) -> ValueFile | None:
         record, index = self
         name = record.file or (leaf.file if leaf else None)

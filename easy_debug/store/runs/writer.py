@@ -13,10 +13,11 @@ from typing import Any
 
 from easy_debug.base.interruptions import is_interruption, tolerate
 from easy_debug.schema import codec, file_names
-from easy_debug.schema.events import End, Event, ValuesDropped
+from easy_debug.schema.events import End, Event, Thinned, ValuesDropped
 from easy_debug.schema.header import FORMAT, VERSION, Header
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import PASS_ROLES, Role
+from easy_debug.store.runs import detail
 from easy_debug.store.runs.budget import Budget, NoRoomError
 from easy_debug.store.runs.keep_steps import KeptSteps
 
@@ -52,7 +53,7 @@ class Writer:
         self._lock = threading.RLock()
         self._uuids = itertools.count(int.from_bytes(os.urandom(3), "little"))
         self._calls: dict[tuple[Role, str], int] = {}
-        self._kept = KeptSteps()
+        self._kept, self._detail = KeptSteps(), detail.DetailFiles(self.id)
         # The name and descriptor of the file that watchers' tensors go to.
         self._pack: tuple[str, int] | None = None
 
@@ -129,10 +130,7 @@ class Writer:
             # Said before it is done, so that a kill in between does not look like damage.
             self.event(ValuesDropped(oldest))
             for name, size in files.items():
-                if self._pack and self._pack[0] == name:
-                    self._close_pack()
-                with tolerate(OSError):
-                    os.unlink(f"{self.folder}/{name}")
+                self._delete(name)
                 self.budget.give_back(size)
 
     def write_value(self, step: int, label: str, suffix: str, parts: Sequence[Any]) -> tuple[str, int]:
@@ -152,29 +150,58 @@ class Writer:
         with self._lock:
             padding = -len(data) % 16
             self._claim(step, name, len(data) + padding)
-            if self._pack is None or self._pack[0] != name:
-                self._close_pack()
-                self._pack = (
-                    name,
-                    os.open(f"{self.folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666),
-                )
-            offset = os.lseek(self._pack[1], 0, os.SEEK_END)
-            try:
-                write_all(self._pack[1], [data, bytes(padding)] if padding else [data])
-            except BaseException:
-                os.ftruncate(self._pack[1], offset)
-                raise
+            return name, self._extend(name, [data, bytes(padding)] if padding else [data])
+
+    def _extend(self, name: str, parts: Sequence[Any]) -> int:
+        """Append all of the parts or none. Return where they begin."""
+        if self._pack is None or self._pack[0] != name:
+            self._close_pack()
+            self._pack = name, os.open(f"{self.folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        offset = os.lseek(self._pack[1], 0, os.SEEK_END)
+        try:
+            write_all(self._pack[1], parts)
+        except BaseException:
+            os.ftruncate(self._pack[1], offset)
+            raise
         self.changed(name)
-        return name, offset
+        return offset
+
+    def _delete(self, name: str) -> None:
+        if self._pack and self._pack[0] == name:
+            self._close_pack()
+        with tolerate(OSError):
+            os.unlink(f"{self.folder}/{name}")
+
+    def write_detail(self) -> None:
+        """Write the records that were given as passing, and a line that points to them."""
+        with self._lock:
+            if not self._detail.lines:
+                return
+            name, data, too_old = self._detail.next_part()
+            self.record(detail.pointer(self._detail.step, data, name, self._extend(name, [data])))
+            if too_old:
+                self.event(Thinned(too_old))
+                self._delete(too_old)
+
+    def spare(self, step: int) -> None:
+        """Never delete this step's values, nor the records of the steps that led to it."""
+        with self._lock:
+            self._kept.spared.add(step)
+            self._detail.spare()
 
     def _close_pack(self) -> None:
         pack, self._pack = self._pack, None
         if pack:
             os.close(pack[1])
 
-    def record(self, record: Record) -> None:
-        """Append a record's line. The calls of a name are numbered here, unless they belong to a module's call."""
+    def record(self, record: Record, is_passing: bool = False) -> None:
+        """Append a record's line. The calls of a name are numbered here, unless they belong to a module's call.
+
+        A passing one waits for `write_detail`, and is deleted once its step is no longer recent.
+        """
         with self._lock:
+            if self._detail.lines and record.step != self._detail.step:
+                self.write_detail()
             self._reach(record.step)
             if record.step != self.step:
                 self._calls, self.step = {}, record.step
@@ -182,7 +209,11 @@ class Writer:
                 key = record.role, record.name
                 record.call = self._calls[key] = self._calls.get(key, -1) + 1
             record.extra |= record.role.traits.extra
-            self._append(record)
+            if is_passing:
+                record.seq, self._detail.step = self.lines_written, record.step
+                self._detail.lines.append(codec.encode(record))
+            else:
+                self._append(record)
 
     def event(self, event: Event) -> None:
         with self._lock:
