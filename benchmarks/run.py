@@ -7,8 +7,10 @@ from pathlib import Path
 
 # The GPU benchmark runs from a bare checkout too, with torch and NumPy alone.
 sys.path.append(str(Path(__file__).resolve().parent.parent))
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 
 import aligning
+import at_scale
 import capturing
 import detection
 import laws
@@ -27,6 +29,7 @@ ALL = {
             capturing.growth,
             capturing.collectives,
             capturing.gpu,
+            at_scale.llama,
         ),
         *(
             reading.compare,

@@ -243,7 +243,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("name", nargs="?", choices=[*FAULTS, *CORRECT, "score", "train"], metavar="NAME")
     parser.add_argument("--twin", action="store_true", help="run a fault's job without the fault")
-    parser.add_argument("--level", default="tensor", choices=("tensor", "fingerprint"))
+    parser.add_argument("--level", default="tensor", choices=("tensor", "fingerprint", "auto"))
     parser.add_argument("--precision", choices=PRECISIONS)
     parser.add_argument("--optimizer", default="AdamW", choices=OPTIMIZERS)
     parser.add_argument("--folder", help="keep the runs here; by default logs/gallery, and nowhere for the score")

@@ -52,6 +52,7 @@ class Event:
     def query(self):
         self._stream.gpu.refuse_during_capture("asking an event")
         self._asked += 1
+        self._stream.gpu.asked += 1
         has_passed = self._asked > _ASKED_BEFORE_PASSING and not self._stream.is_stalled
         if has_passed:
             self._stream.run_to(self._point)
@@ -74,8 +75,8 @@ class FakeGpu:
         self.capability, self.lock = capability, threading.RLock()
         self.default_stream, self._current = Stream(self), threading.local()
         self.is_capturing = False
-        # How often a thread has waited for it, and the bytes that were copied from it.
-        self.waits = self.copied = 0
+        # How often a thread has waited for an event or asked one, and the bytes of the largest copy from it.
+        self.waits = self.asked = self.largest_copy = 0
         # What would have broken a capture or raised, even if the product swallowed the error.
         self.faults = []
         self._on_host = weakref.WeakValueDictionary()
@@ -140,11 +141,11 @@ class FakeGpu:
         self.refuse_during_capture("pinning memory")
         host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         host.reshape(-1).view(torch.uint8).fill_(0xA5)
-        # The stream reads the tensor before any later work of its own changes it.
-        then = torch.ones_like(host) if tensor.is_meta else tensor.detach().clone()
+        # The stream reads the tensor before its later work changes it. A meta tensor has ones, and counts nothing.
+        then = torch.full_like(host, tensor.is_floating_point()) if tensor.is_meta else tensor.detach().clone()
         self.current_stream().work.append(torch.inference_mode()(lambda: host.copy_(then)))
         self._on_host[id(host)] = host
-        self.copied += host.nbytes
+        self.largest_copy = max(self.largest_copy, host.nbytes)
         return host
 
     def _multiply(self, original, a, b, out_dtype=None):

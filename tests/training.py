@@ -11,7 +11,7 @@ import easy_debug as ed
 class Loop:
     """A test overrides parts. With `world`, ranks run in turn, and `gradients_of` stands in for a collective."""
 
-    steps, world = 3, 1
+    steps, world, level = 3, 1, "fingerprint"
 
     def __init__(self, **fields):
         vars(self).update(fields)
@@ -65,7 +65,7 @@ class Loop:
 
     def record(self):
         Loop.runs = getattr(Loop, "runs", 0) + 1
-        return record(f"run{Loop.runs}", self._train, self.world, level="fingerprint", strict=1)
+        return record(f"run{Loop.runs}", self._train, self.world, level=self.level, strict=1)
 
     def check(self, **flags):
         return ed.check(self.record(), **flags)
