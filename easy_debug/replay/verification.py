@@ -55,9 +55,9 @@ class _Verification:
         self._request, self._models, self._optimizers, self._undo = request, models, optimizers, undo
         self._steps, run = request.steps, request.steps.run
         self.outcome = Outcome(
-            has_many_ranks=run.world_size > 1,
+            has_many_ranks=run.largest_world_size > 1,
             lists_each_fault=True,
-            charts=Charts(self._steps.numbers, run.world_size),
+            charts=Charts(self._steps.numbers, run.largest_world_size),
         )
         self._faults = Faults(request.options, self.outcome)
         self._references: dict[int, Reference] = {}

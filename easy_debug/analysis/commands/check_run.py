@@ -65,7 +65,7 @@ class _Examination:
         self.run, self.options, self.everything = run, options, everything
         self.steps = [step for step in run.steps_with_extras if selects(options.steps, step)]
         charts = Charts(self.steps, max(run.world_size, run.ranks[-1] + 1))
-        self.outcome = Outcome(has_many_ranks=run.world_size > 1, is_check=everything, charts=charts)
+        self.outcome = Outcome(has_many_ranks=run.largest_world_size > 1, is_check=everything, charts=charts)
         self.outcome.adapter_failure = completeness.adapter_failure(run)
         completeness.report_lost_indexes(run, self.outcome)
         self.check = Check(run, options, self.outcome)
@@ -111,7 +111,7 @@ class _Examination:
                 roles = rule.roles
                 rule.take(index, records if roles is ANY_ROLE else [r for r in records if r.role in roles])
         self.files.settle(self.outcome, run_tasks)
-        step.matched = self.matcher.end_step(number)
+        step.matched = self.matcher.end_step(number, self.run.attempt_at(number).ranks)
         self.outcome.charts.mark(number, step.order.ranks, State.EQUAL)
         self.outcome.compared += len(step.matched.groups)
         for spot, ranks, cause in step.matched.gaps:
@@ -226,7 +226,7 @@ def check_laws_beside_verify(run: Run, options: Options) -> Outcome:
 
 def _examine(run: Run, options: Options, everything: bool, is_asked: Callable[[type[CheckRule]], bool]) -> Outcome:
     registry.refuse_unknown_codes(options)
-    examination = _Examination(run, options, everything, is_asked)
+    examination = _Examination(run.only(options.attempt), options, everything, is_asked)
     with mapper(options, is_remote(run.path)) as run_tasks, without_collector():
         with progress("checking", len(examination.steps), " steps") as advance:
             for step in examination.steps:

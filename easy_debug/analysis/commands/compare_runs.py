@@ -114,7 +114,7 @@ def _describe_guesses(source: Recipe, baseline: Recipe) -> str:
 class _RunComparison:
     def __init__(self, source: Run, baseline: Run, noise: Run | None, options: Options):
         self.options = options
-        self.outcome = Outcome(has_many_ranks=source.world_size > 1)
+        self.outcome = Outcome(has_many_ranks=source.largest_world_size > 1)
         self.outcome.adapter_failure = completeness.adapter_failure(source, baseline)
         self.compared = ComparedSteps(source, baseline, options, self.outcome, may_fold=noise is None)
         self.steps, self.source, self.baseline = (
@@ -122,7 +122,7 @@ class _RunComparison:
             self.compared.source,
             self.compared.baseline,
         )
-        self.outcome.charts = Charts(self.steps, source.world_size)
+        self.outcome.charts = Charts(self.steps, source.largest_world_size)
         for run in filter(None, (source, baseline, noise)):
             completeness.report_lost_indexes(run, self.outcome)
         self.noise = None
@@ -243,9 +243,9 @@ class _RunComparison:
             )
 
     def _report_health(self, noun: str, compared: ComparedRun, run: Run) -> None:
-        outcome, options = self.outcome, self.options
-        completeness.report_flaws(run, outcome, None if compared.offset else options.steps, compared.ranks)
-        completeness.report_choices(run, outcome, compared.reader.repeated, noun)
+        outcome, options, read = self.outcome, self.options, run.only(compared.attempt)
+        completeness.report_flaws(read, outcome, None if compared.offset else options.steps, compared.ranks)
+        completeness.report_choices(read, outcome, compared.reader.repeated, noun)
         if options.attempt is None and chosen_attempt(run, options) is not None:
             outcome.warn(
                 f"the {noun}'s attempts began at different steps; the newest is compared (--attempt picks one)"

@@ -68,7 +68,7 @@ class _OneRun:
         for index, own in by_writer.items():
             step.order.take(index, own)
             self._matcher.take(index, self.check.select(own))
-        step.matched = self._matcher.end_step(step.number)
+        step.matched = self._matcher.end_step(step.number, self.check.run.attempt_at(step.number).ranks)
         for rule in self._rules:
             rule.visit(step)
 
@@ -148,7 +148,7 @@ class ReplicaReview:
             outcome.ignored += found.ignored
             for finding in found.findings:
                 self._report(finding, which)
-        has_replicas = any(run.compared.run.world_size > 1 for run in self._runs)
+        has_replicas = any(run.compared.run.largest_world_size > 1 for run in self._runs)
         return [self._checked(rule.code) for rule in _rule_types()] if has_replicas else []
 
     def _checked(self, code: str) -> Checked:

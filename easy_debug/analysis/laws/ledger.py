@@ -152,10 +152,11 @@ class Ledger:
         self.updates, self._open = list(self._open.values()), {}
         for update in self.updates:
             present = frozenset(process.index.rank for process, _ in update.turns)
+            world_size = self._run.attempt_at(update.turns[0][0].number).world_size
             for name, entries in update.entries.items():
                 for ranks, is_declared in self._circles(name, entries):
                     circle = entries if len(ranks) == len(present) else [e for e in entries if e.rank in ranks]
-                    is_whole = ranks <= present if is_declared else len(present) >= self._run.world_size
+                    is_whole = ranks <= present if is_declared else len(present) >= world_size
                     update.balances += self._judge(name, circle, update, is_whole)
             self.judged_updates += bool(update.balances)
             if len(update.clusters) == 1 and not any(each.is_reweighted for each in update.balances):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Collection, Hashable
 
 from easy_debug.analysis.by_value.translation import Translation
@@ -23,6 +22,8 @@ from easy_debug.store.runs.step_reader import StepReader
 class ComparedRun:
     def __init__(self, run: Run, steps: list[int], options: Options, is_renamed: bool = False, offset: int = 0):
         """All steps here are the baseline's, which are `offset` above this run's own."""
+        self.attempt = chosen_attempt(run, options)
+        run = run.only(self.attempt)
         self.run, self.offset = run, offset
         self.facts = functools.reduce(ModelFacts.updated, (index.facts for index in run.indexes))
         self._optimizers = {event.type for index in run.indexes for event in index.events(OptimizerFacts)}
@@ -30,21 +31,25 @@ class ComparedRun:
         self.is_renamed = is_renamed and bool(options.renames)
         self._options = options
         # --ranks picks among many. A single process stays whole.
-        self.ranks = options.ranks if run.world_size > 1 else None
-        self.attempt = chosen_attempt(run, options)
+        self.ranks = options.ranks if run.largest_world_size > 1 else None
         self.reader = StepReader(run, [step - offset for step in steps], self.ranks, self.attempt)
         self.files = FileIntegrity(run)
         self.present = {rank for rank in run.ranks if selects(self.ranks, rank)}
         self.first_step = min(run.steps, default=0) + offset
-        self._stopped = {rank: step + offset for rank, step in endings.stopped_at(run, self.attempt).items()}
+        self._stops = endings.Stops(run)
         # Under --by-value, what gives the baseline's records the source's names.
         self.translation: Translation | None = None
         # The `ranks` arguments of the records so far. None stands for all ranks.
         self._meant_for: set[str | None] = set()
 
-    @property
-    def lacks_ranks(self) -> bool:
-        return len(self.present) < self.run.world_size
+    def present_at(self, step: int) -> set[int]:
+        return self.present.intersection(self.run.attempt_at(step - self.offset).ranks)
+
+    def _world_size_at(self, step: int) -> int:
+        return self.run.attempt_at(step - self.offset).world_size
+
+    def lacks_ranks(self, step: int) -> bool:
+        return len(self.present_at(step)) < self._world_size_at(step)
 
     @property
     def has_optimizer(self) -> bool:
@@ -59,11 +64,11 @@ class ComparedRun:
                 _refuse_collisions(records, self._options)
         if self.translation:
             writers = [(index, self.translation.records(index, records)) for index, records in writers]
-        is_cut_short = any(last <= step for last in self._stopped.values())
+        is_cut_short = bool(self._stops.by(step - self.offset))
         return Side(
             by_site(writers, self._options.renamed if self.is_renamed else str),
-            is_cut_short or self.lacks_ranks,
-            self.run.world_size,
+            is_cut_short or self.lacks_ranks(step),
+            self._world_size_at(step),
             self.facts,
             self._optimizers,
             step in self.skipped,
@@ -79,7 +84,7 @@ class ComparedRun:
     def may_have_lost(self, step: int, ranks: Collection[int] | None) -> bool:
         """Whether damage, or a job that is still running or died, explains a record that these ranks, or all, lack."""
         indexes = [index for index in self.run.indexes if ranks is None or index.rank in ranks]
-        is_cut_short = any(self._stopped.get(index.rank, math.inf) <= step for index in indexes)
+        is_cut_short = not self._stops.by(step - self.offset).isdisjoint(index.rank for index in indexes)
         return bool(self.run.unreadable) or is_cut_short or any(index.is_damaged for index in indexes)
 
 

@@ -18,7 +18,7 @@ from easy_debug.store.runs.run import Run
 
 def _why_filters_match_nothing(source: Run, baseline: Run, steps: list[int], options: Options) -> str | None:
     # Against many ranks, a single process stays whole.
-    runs = [run for run in (source, baseline) if run.world_size > 1] or [source]
+    runs = [run for run in (source, baseline) if run.largest_world_size > 1] or [source]
     no_rank = next(filter(None, (completeness.why_no_rank_matches(run, options.ranks) for run in runs)), None)
     return no_rank or completeness.why_no_step_matches(steps, options.steps)
 

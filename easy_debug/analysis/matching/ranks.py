@@ -137,7 +137,7 @@ class RankMatcher:
     ):
         """In a job that spreads nothing but its data, all weights are replicas, whether declared or not."""
         self._ranks, self._options, self._is_data_only = ranks, options, is_data_only
-        self._only_declared = only_declared
+        self._only_declared, self._expected = only_declared, ranks
         self._witnesses, self.undeclared = witnesses, UndeclaredState(witnesses)
         # The `ranks` arguments of the records. None stands for all ranks.
         self.meant_for: set[str | None] = set()
@@ -192,7 +192,9 @@ class RankMatcher:
                 variants[name] = {}
             variants[name].setdefault(tuple(calls), []).append(rank)
 
-    def end_step(self, step: int) -> MatchedRanks:
+    def end_step(self, step: int, started: Set[int]) -> MatchedRanks:
+        """`started` are the ranks of the attempt that the step is of."""
+        self._expected = self._ranks.intersection(started)
         for rank, by_name in self._of_workers.items():
             self._fold(rank, by_name)
         matched = MatchedRanks()
@@ -212,7 +214,7 @@ class RankMatcher:
         self.meant_for.add(first.meant_for)
         present = [rank for variant in variants for rank in variant.ranks]
         if _must_attend(spot, first):
-            absent = self._ranks.difference(present) if len(present) < len(self._ranks) else ()
+            absent = self._expected.difference(present) if len(present) < len(self._expected) else ()
             meant_for = Selection.of(first.meant_for)
             lacking = {rank for rank in absent if selects(meant_for, rank)}
             replicas = self._replicas(spot, variants, lacking) if lacking and spot.role is Role.GRAD else set()

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Set
 from dataclasses import dataclass
 
@@ -49,8 +48,8 @@ class MissingOnRank(CheckRule):
 
     def __init__(self, check: Check):
         super().__init__(check)
-        self._stopped = endings.stopped_at(check.run, check.options.attempt)
-        self._processes = check.run.newest(check.options.attempt)
+        self._stops = endings.Stops(check.run)
+        self._processes = {rank: index for each in check.run.attempts for rank, index in each.processes.items()}
         self._is_watched = any(index.events(ModelFacts) for index in self._processes.values())
         # The ranks that ever record each thing. Most things have the same ones, and share the set.
         self._recorders: dict[Hashable, frozenset[int]] = {}
@@ -58,13 +57,14 @@ class MissingOnRank(CheckRule):
         self._absences: dict[Hashable, _Absence] = {}
 
     def visit(self, step: Step) -> None:
+        stopped = self._stops.by(step.number)
         for spot, is_leaf, present, lacking, replicas in step.matched.attendance:
             what = spot.name, spot.leaf, is_leaf
             if not (known := self._recorders.get(what, frozenset())).issuperset(present):
                 recorders = known.union(present)
                 self._recorders[what] = self._shared.setdefault(recorders, recorders)
             if lacking:
-                has_stopped = any(self._stopped.get(rank, math.inf) <= step.number for rank in lacking)
+                has_stopped = not stopped.isdisjoint(lacking)
                 key = what, frozenset(lacking), has_stopped
                 if key not in self._absences:
                     position = step.position_at(spot, present[0])

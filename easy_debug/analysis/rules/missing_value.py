@@ -49,7 +49,9 @@ class MissingValue(CompareRule):
                 f"step {pair.step}",
                 unjudged=True,
             )
-        elif lacking.lacks_ranks and (not is_alike or lacking.present.isdisjoint(pair.ranks)):
+        elif lacking.lacks_ranks(pair.step) and (
+            not is_alike or lacking.present_at(pair.step).isdisjoint(pair.ranks)
+        ):
             remark("not judged: ranks that may hold it are absent", pair.place, unjudged=True)
         else:
             return False

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable
 
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.base.selection import Selection, name_numbers, name_ranks, selects
+from easy_debug.base.text import count
 from easy_debug.schema.events import ModelFacts, Note, Unrecorded
 from easy_debug.store.runs import collective_log
 from easy_debug.store.runs.run import Run
@@ -31,6 +33,25 @@ def report_flaws(run: Run, outcome: Outcome, steps: Selection | None, ranks: Sel
                 unrecorded.setdefault((gap.what, gap.cause), set()).add(index.rank)
     for (what, cause), lacking in unrecorded.items():
         outcome.cannot_judge(f"{what} could not be recorded on {name_ranks(lacking)} of {run.path}: {cause}")
+    _report_ranks_of_earlier_attempts(run, outcome, steps, ranks)
+
+
+def _report_ranks_of_earlier_attempts(
+    run: Run, outcome: Outcome, steps: Selection | None, ranks: Selection | None
+) -> None:
+    """The host whose loss ended an attempt may have taken its files with it."""
+    newest = run.attempts[-1]
+    # If the newest lacks ranks too, the job may record on some only. That is judged by what the records say.
+    may_be_meant = bool(was_to_record(run, newest.absent_ranks))
+    for attempt in run.attempts[:-1]:
+        absent = (rank for rank in attempt.absent_ranks if rank in newest.ranks or not may_be_meant)
+        lost = [rank for rank in was_to_record(run, absent) if selects(ranks, rank)]
+        read = [step for step in attempt.steps if run.attempt_at(step) is attempt] if lost else []
+        if read := [step for step in read if selects(steps, step)]:
+            outcome.cannot_judge(
+                f"attempt {attempt.number} of {run.path} lacks {name_ranks(lost)} of {attempt.world_size}, "
+                f"at {name_numbers('step', read)}. Merge in the folders of all hosts, or pass --attempt {newest.number}."
+            )
 
 
 def adapter_failure(*runs: Run) -> str | None:
@@ -66,4 +87,11 @@ def report_choices(run: Run, outcome: Outcome, repeated_steps: list[int], noun: 
         steps = name_numbers("step", repeated_steps)
         outcome.warn(
             f"{run.path} was restarted, and recorded {steps} again; the newest attempt is compared (--attempt picks one)"
+        )
+    changes = [next(alike) for _, alike in itertools.groupby(run.attempts, lambda attempt: attempt.world_size)]
+    if len(changes) > 1:
+        sizes = ", ".join(f"attempt {each.number} had {count(each.world_size, 'rank')}" for each in changes)
+        outcome.warn(
+            f"{run.path} was restarted at another size ({sizes}); the collectives and the end of only the newest "
+            "attempt are judged (--attempt picks one)"
         )

@@ -42,6 +42,18 @@ def stopped_at(run: Run, attempt: int | None = None) -> dict[int, float]:
     return {rank: _first_unfinished(index) for rank, index in indexes if not index.ended or index.failure}
 
 
+class Stops:
+    """Which ranks had stopped by a step, in the attempt that the step is read from."""
+
+    def __init__(self, run: Run):
+        self._run = run
+        self._of_attempts = {attempt.number: stopped_at(run, attempt.number) for attempt in run.attempts}
+
+    def by(self, step: int) -> set[int]:
+        stopped = self._of_attempts[self._run.attempt_at(step).number]
+        return {rank for rank, unfinished in stopped.items() if unfinished <= step}
+
+
 def _may_be_running(index: Index) -> bool:
     header = index.header
     if header.host != socket.gethostname() or not os.path.exists("/proc/self"):

@@ -14,6 +14,7 @@ from easy_debug.replay.recorded.shares import add_passes
 from easy_debug.schema.record import Record, is_inside
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import Index
+from easy_debug.store.runs.run import Run
 from easy_debug.store.runs.step_reader import Writers
 from easy_debug.store.runs.stored_record import StoredRecord
 
@@ -39,8 +40,8 @@ def _state_blocks(records: list[Record]) -> Iterator[tuple[str, list[Record]]]:
 class RecordedModels:
     """Learns the models from the steps that it is shown."""
 
-    def __init__(self, options: Options, world_size: int):
-        self._options, self._world_size = options, world_size
+    def __init__(self, options: Options, run: Run):
+        self._options, self._run = options, run
         self.models: list[RecordedModel] = []
 
     def _learn(self, index: Index, prefix: str, block: list[Record]) -> None:
@@ -97,7 +98,7 @@ class RecordedModels:
         for key, own in calls.items():
             step = steps.of(*key)
             add_passes(step, own)
-            step.lacks_ranks = len(writers) < self._world_size
+            step.lacks_ranks = len(writers) < self._run.attempt_at(number).world_size
         steps.note_surroundings(writers)
         return list(steps.by_model.values())
 

@@ -51,6 +51,8 @@ def how_to_record(run: Run) -> str:
 
 class Steps:
     def __init__(self, run: Run, options: Options):
+        self.attempt = chosen_attempt(run, options)
+        run = run.only(self.attempt)
         self.run, self._options = run, options
         self.numbers = [step for step in run.steps_with_extras if selects(options.steps, step)]
         if message := completeness.why_no_step_matches(run.steps_with_extras, options.steps):
@@ -61,8 +63,7 @@ class Steps:
             first = run.steps_with_extras[:WHOLE_STEPS]
             asked = options.steps is not None
             self.numbers = [step for step in self.numbers if step in first or (asked and step not in self.kept)]
-        self.attempt = chosen_attempt(run, options)
-        self._models = RecordedModels(options, run.world_size)
+        self._models = RecordedModels(options, run)
         self.repeated: list[int] = []
         self._mixing = Mixing(run)
         self._translation: Translation | None = None
@@ -74,7 +75,7 @@ class Steps:
 
     def translate(self, translation: Translation) -> None:
         """From here on, records have the reference's names and shapes."""
-        self._translation, self._models = translation, RecordedModels(self._options, self.run.world_size)
+        self._translation, self._models = translation, RecordedModels(self._options, self.run)
 
     def _translated(self, writers: Writers) -> Writers:
         by = self._translation

@@ -29,9 +29,9 @@ def describe_ranks(run: Run) -> list[str]:
     by_host: dict[str, set[int]] = {}
     for index in run.indexes:
         by_host.setdefault(index.header.host or "an unknown host", set()).add(index.rank)
-    lines = [f"{name_ranks(ranks)} of {run.world_size} on {host}" for host, ranks in by_host.items()]
+    lines = [f"{name_ranks(ranks)} of {run.largest_world_size} on {host}" for host, ranks in by_host.items()]
     if len(lines) > _MOST_HOSTS:
-        lines = [f"{name_ranks(run.ranks)} of {run.world_size} on {len(lines)} hosts"]
+        lines = [f"{name_ranks(run.ranks)} of {run.largest_world_size} on {len(lines)} hosts"]
     if run.absent_ranks:
         lines.append(f"absent: {name_ranks(run.absent_ranks)}")
     return lines
@@ -72,8 +72,8 @@ def _overview(run: Run, rows: list[_Row]) -> Iterator[str]:
         yield f"{name_numbers('step', run.steps)}, {count(records, 'record')}, {byte_size(size)}"
     else:
         yield "no records"
-    if restarts := max(index.attempt for index in run.indexes):
-        yield f"{restarts + 1} attempts"
+    if len(sizes := [str(attempt.world_size) for attempt in run.attempts]) > 1:
+        yield f"{len(sizes)} attempts" + (f", of {', '.join(sizes)} ranks" if len(set(sizes)) > 1 else "")
     if dropped := sum(row.dropped for row in rows):
         yield f"values dropped to save disk: {count(dropped, 'record')}"
     if running := [rank for rank, index in run.newest().items() if not index.ended]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import html
 import itertools
 import os
@@ -21,6 +22,7 @@ from easy_debug.schema.file_names import MERGING_PREFIX, SIDE_FILE
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.roles import Role
 from easy_debug.store.runs import collective_log, lost_files
+from easy_debug.store.runs.attempts import Attempt, find_attempts
 from easy_debug.store.runs.index import COUNT, STEP, Index
 from easy_debug.store.runs.listing import describe_run
 from easy_debug.store.runs.locate import Location, index_names, local_index_names, local_names, locate
@@ -36,6 +38,7 @@ class Run:
         self.given, self.location = given, location
         self.path = location.path if location else loose_folder(given)
         self.indexes: list[Index] = []
+        self.attempts: list[Attempt] = []
         # What is wrong with each index that cannot be read or is not there.
         self.unreadable: dict[str, str] = {}
         if location is None:
@@ -76,9 +79,9 @@ class Run:
         for name, file in location.source.stream(wanted):
             path = f"{self.local}/{name[len(location.prefix) :]}"
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path + ".new", "wb") as copy:
+            with open(path + ".new", "wb") as fetched:
                 while piece := file.read(8 << 20):
-                    copy.write(piece)
+                    fetched.write(piece)
             os.replace(path + ".new", path)
         return list(sizes)
 
@@ -97,6 +100,7 @@ class Run:
                     new += int(index.spans[taken:, COUNT].sum())
             if len(self._arrivals) > known:
                 self._batches.append(len(self._arrivals))
+            self.attempts = find_attempts(self.indexes)
             return new
 
     def _find_indexes(self, location: Location) -> None:
@@ -111,13 +115,22 @@ class Run:
                 except DamagedError as error:
                     unreadable[name] = f"{error}. Copy or merge the run again."
         self.unreadable = unreadable | lost_files.losses(self.path, names, found)
-        indexes = sorted(self._known.values(), key=lambda index: (index.rank, index.header.started))
-        attempts: dict[int, int] = {}
-        for index in indexes:
-            if index.worker is None:
-                attempts[index.rank] = attempts.get(index.rank, -1) + 1
-            index.attempt = attempts.get(index.rank, 0)
-        self.indexes = indexes
+        self.indexes = sorted(self._known.values(), key=lambda index: (index.rank, index.header.started))
+
+    def only(self, attempt: int | None) -> Run:
+        """Return the run as if it had only this attempt, for judging it as it is now. Without that attempt, itself."""
+        chosen = [each for each in self.attempts if each.number == attempt]
+        if not chosen:
+            return self
+        part = copy.copy(self)
+        part.attempts, part.indexes = chosen, [index for index in self.indexes if index in chosen[0].indexes]
+        return part
+
+    def attempt_at(self, step: int) -> Attempt:
+        """Return the attempt that a step is read from: the newest that has it."""
+        if len(self.attempts) == 1:
+            return self.attempts[0]
+        return next((each for each in reversed(self.attempts) if step in each.steps), self.attempts[-1])
 
     @property
     def id(self) -> str:
@@ -130,10 +143,11 @@ class Run:
     @property
     def world_size(self) -> int:
         """That of the newest attempt: an elastic job may come back with other ranks."""
-        sized = [index for index in self.indexes if index.world_size]
-        if not sized:
-            return self.ranks[-1] + 1
-        return max(sized, key=lambda index: (index.attempt, index.header.started)).world_size or 1
+        return self.attempts[-1].world_size
+
+    @property
+    def largest_world_size(self) -> int:
+        return max(attempt.world_size for attempt in self.attempts)
 
     @property
     def hosts(self) -> list[str]:
@@ -158,12 +172,12 @@ class Run:
 
     @property
     def absent_ranks(self) -> list[int]:
-        return sorted(set(range(self.world_size)) - set(self.ranks))
+        return self.attempts[-1].absent_ranks
 
     def newest(self, attempt: int | None = None) -> dict[int, Index]:
-        """Return the index of each rank's own process, in its newest attempt or in the one that is given."""
-        own = (index for index in self.indexes if index.worker is None)
-        return {index.rank: index for index in own if attempt in (None, index.attempt)}
+        """Return the index of each rank's own process, in the newest attempt or in the one that is given."""
+        chosen = [each for each in self.attempts if attempt in (None, each.number)]
+        return dict(sorted(chosen[-1].processes.items())) if chosen else {}
 
     def select(self, steps: Selection | None = None, ranks: Selection | None = None) -> RecordList:
         with self._lock:
@@ -218,7 +232,7 @@ class Run:
 
     def __str__(self) -> str:
         steps = name_numbers("step", self.steps) if self.steps else "no steps"
-        return f"{self.path}: {name_ranks(self.ranks)} of {self.world_size}, {steps}, {count(len(self.records()), 'record')}"
+        return f"{self.path}: {name_ranks(self.ranks)} of {self.largest_world_size}, {steps}, {count(len(self.records()), 'record')}"
 
     def __repr__(self) -> str:
         return f"<Run {self}>"

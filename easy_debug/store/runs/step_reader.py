@@ -29,9 +29,9 @@ class StepReader:
     """Steps must be asked for in rising order."""
 
     def __init__(self, run: Run, steps: Sequence[int], ranks: Selection | None = None, attempt: int | None = None):
-        self._indexes = [
-            index for index in run.indexes if selects(ranks, index.rank) and attempt in (None, index.attempt)
-        ]
+        self._run = run = run.only(attempt)
+        has_attempt = attempt in (None, run.attempts[-1].number)
+        self._indexes = [index for index in run.indexes if has_attempt and selects(ranks, index.rank)]
         self._is_auto = any(index.facts.auto for index in self._indexes)
         self._steps = np.array(steps, np.int64)
         sizes = np.zeros(len(steps))
@@ -43,9 +43,7 @@ class StepReader:
         self._ends = np.cumsum(sizes)
         self._window: dict[int, list[tuple[Index, Lines]]] = {}
         self._last_in_window: int | None = None
-        last_attempts = set({index.rank: index.attempt for index in self._indexes}.values())
-        self._restarted = any(last_attempts)
-        self._restarted_together = len(last_attempts) == 1
+        self._restarted = len(run.attempts) > 1
         # Steps that an older attempt recorded too.
         self.repeated: list[int] = []
 
@@ -62,11 +60,8 @@ class StepReader:
                     self._window[step].append((index, lines))
 
     def _of_newest_attempts(self, step: int, writers: list[tuple[Index, Lines]]) -> list[tuple[Index, Lines]]:
-        newest = {index.rank: index.attempt for index, _ in writers}
-        if self._restarted_together:
-            # Or a rank that died early in the last attempt would be compared from the one before.
-            newest = dict.fromkeys(newest, max(newest.values()))
-        current = [(index, lines) for index, lines in writers if index.attempt == newest[index.rank]]
+        newest = self._run.attempt_at(step).indexes
+        current = [(index, lines) for index, lines in writers if index in newest]
         if len(current) < len(writers):
             self.repeated.append(step)
         return current

@@ -87,6 +87,14 @@ class _Plan:
                 yield wanted, path
 
 
+def _sizes_of_one_job(of_runs: list[set[int | None]]) -> set[int | None]:
+    """Return the world sizes of the first run, and of those that are linked to it by sizes in common."""
+    reached = set().union(*of_runs[:1])
+    while (more := reached.union(*(sizes for sizes in of_runs if sizes & reached))) != reached:
+        reached = more
+    return reached
+
+
 def _refuse_mismatch(runs: list[Run], run_id: str | None) -> None:
     first = runs[0]
     for run in runs[1:]:
@@ -95,10 +103,11 @@ def _refuse_mismatch(runs: list[Run], run_id: str | None) -> None:
                 f"{first.path} ({first.id}) and {run.path} ({run.id}) are different runs. "
                 "If they are one job, pass --run-id NAME."
             )
-    # An elastic job may restart at another size, so any size in common will do.
+    # An elastic job may restart at another size, so any size in common will do, also through other hosts.
     sizes = [(run, found) for run in runs if (found := {index.world_size for index in run.indexes} - {None})]
+    reached = _sizes_of_one_job([found for _, found in sizes])
     for run, found in sizes[1:]:
-        if not found & sizes[0][1]:
+        if not found & reached:
             raise EasyDebugError(
                 f"{sizes[0][0].path} has world size {sizes[0][0].world_size} and {run.path} has {run.world_size}, "
                 "so they are not one job. Check the sources."
