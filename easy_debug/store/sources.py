@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import os
 import re
 import shlex
@@ -13,7 +14,7 @@ import tempfile
 import threading
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 from easy_debug.base.errors import EasyDebugError, NotFoundError, describe, import_extra
@@ -21,6 +22,7 @@ from easy_debug.base.errors import EasyDebugError, NotFoundError, describe, impo
 _URL = re.compile(r"[a-zA-Z][\w+.-]*(://|::)")
 _HOST = re.compile(r"((?:[^/:@\s]+@)?(?:\[[^\]]+\]|[^/:@\s]+)):(.*)", re.DOTALL)
 _ARCHIVE_ERRORS = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error)
+_RANGE = 32 << 20
 
 
 def is_remote(place: str) -> bool:
@@ -146,6 +148,33 @@ class Packed(Source):
             yield file
 
 
+class _InRanges:
+    """Reads an object as far as it was listed.
+
+    A client's own files fail once the object is replaced. Ours only grow, so any version has these bytes.
+    """
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int):
+        self._fetch, self._size, self._fetched = fetch, size, 0
+        # At once, so that it is the opening that fails if the object is gone.
+        self._piece = self._next_piece()
+
+    def _next_piece(self) -> io.BytesIO:
+        start, stop = self._fetched, min(self._fetched + _RANGE, self._size)
+        data = self._fetch(start, stop) if start < stop else b""
+        self._fetched += len(data)
+        return io.BytesIO(data)
+
+    def read(self, size: int) -> bytes:
+        data = self._piece.read(size)
+        while len(data) < size and self._fetched < self._size:
+            self._piece = self._next_piece()
+            if not (more := self._piece.read(size - len(data))):
+                break
+            data += more
+        return data
+
+
 class Url(Source):
     def __init__(self, place: str):
         super().__init__(place)
@@ -168,12 +197,21 @@ class Url(Source):
         return {name[len(prefix) :]: info["size"] for name, info in found.items() if name.startswith(prefix)}
 
     def open(self, name: str) -> Any:
+        path = f"{self.root}/{name}"
         with self._reaching():
-            return self.fs.open(f"{self.root}/{name}", "rb")
+            size = self.fs.size(path) if is_object_store(self.fs) else None
+            if size is None:
+                return self.fs.open(path, "rb")
+        return contextlib.nullcontext(_InRanges(functools.partial(self.read, name), size))
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
         with self._reaching():
             return self.fs.cat_file(f"{self.root}/{name}", start=start or None, end=stop)
+
+
+def is_object_store(fs: Any) -> bool:
+    """Object stores have no folders, and show a file only once it is whole."""
+    return bool(getattr(fs, "async_impl", False))
 
 
 def open_url(url: str) -> tuple[Any, str]:
