@@ -46,6 +46,11 @@ def _number(name: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
+def is_in_slurm_step() -> bool:
+    step = _number("SLURM_STEP_ID")
+    return step is not None and step < _NOT_A_STEP
+
+
 def _from_launcher() -> Identity:
     if (rank := _number("RANK")) is not None:
         return Identity(rank, _number("WORLD_SIZE"), "env")
@@ -55,9 +60,9 @@ def _from_launcher() -> Identity:
     for prefix in ("OMPI_COMM_WORLD", "PMI"):
         if (rank := _number(f"{prefix}_RANK")) is not None:
             return Identity(rank, _number(f"{prefix}_SIZE"), "mpi")
-    rank, step = _number("SLURM_PROCID"), _number("SLURM_STEP_ID")
+    rank = _number("SLURM_PROCID")
     # Without srun, Slurm advertises tasks that never start.
-    if rank is not None and (rank > 0 or (step is not None and step < _NOT_A_STEP)):
+    if rank is not None and (rank > 0 or is_in_slurm_step()):
         return Identity(rank, _number("SLURM_STEP_NUM_TASKS") or _number("SLURM_NTASKS"), "slurm")
     return Identity()
 

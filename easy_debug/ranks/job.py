@@ -5,7 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import operator
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from easy_debug import config
 from easy_debug.base.errors import EasyDebugError
@@ -14,6 +14,14 @@ from easy_debug.ranks import identity, run_id
 from easy_debug.ranks.identity import Identity
 
 _KEY = "easy_debug"
+
+
+class ChangeOfId(NamedTuple):
+    """The ranks have agreed on another id than the one that this rank went by."""
+
+    former: str
+    agreed: str
+    children_know: bool
 
 
 class _Job:
@@ -29,6 +37,9 @@ class _Job:
         self.generation = 0
         self._agreed: tuple[Any, str, bool] | None = None
         self._parents_id: str | None = None
+        self._childrens_id: str | None = None
+        # Set until the rank's files have been moved.
+        self.change_of_id: ChangeOfId | None = None
         # The settings and id of the run that is being written, and its folder.
         self._folder: tuple[tuple[str, str, str], str] | None = None
         self._bequest: dict[str, Any] | None = None
@@ -50,7 +61,11 @@ class _Job:
             return self._parents_id
         state = me[:3]
         if self._agreed is None or not (self._agreed[2] or self._agreed[0] == state):
-            self._agreed = (state, *run_id.agree(me, self.generation, self._agreed and self._agreed[1]))
+            before = self._agreed
+            self._agreed = (state, *run_id.agree(me, self.generation, before and before[1]))
+            # Under another rank, or as a single process, it wrote to a folder that is not this rank's.
+            if before and before[1] != self._agreed[1] and before[0][0] == me.rank and before[0][1] != 1:
+                self.change_of_id = ChangeOfId(before[1], self._agreed[1], self._childrens_id == before[1])
         return self._agreed[1]
 
     def run_folder(self, settings: config.Settings, run_id: str) -> str:
@@ -85,7 +100,7 @@ class _Job:
             self.step, self._counted_in = 0, None
 
     def reset_run_id(self) -> None:
-        self.chosen = self._agreed = self._parents_id = self._folder = self._offset = None
+        self.chosen = self._agreed = self._parents_id = self._folder = self._offset = self.change_of_id = None
         self.generation += 1
         config.set_home(None)
         self.forget_other_runs_steps()
@@ -94,6 +109,7 @@ class _Job:
         me, current = self.who(), None
         with tolerate(Exception):  # Starting a child must never fail because of us.
             current = self.run_id(me) if config.enabled() else None
+        self._childrens_id = current
         return {
             "identity": tuple(me),
             "run_id": current,
@@ -106,7 +122,7 @@ class _Job:
     def _inherit(self, facts: dict[str, Any]) -> None:
         _process_config()[_KEY] = _ForChildren()
         identity.set_parent(Identity(*facts["identity"]))
-        self._parents_id, self._agreed = facts["run_id"], None
+        self._parents_id, self._agreed, self.change_of_id = facts["run_id"], None, None
         self.chosen = self.chosen or facts["chosen"]
         self.step = self.step or facts["step"]
         self._folder = self._folder or facts["folder"]

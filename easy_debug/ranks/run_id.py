@@ -15,7 +15,7 @@ import zlib
 
 from easy_debug.base.errors import warn
 from easy_debug.base.interruptions import pass_on_interruption
-from easy_debug.ranks.identity import Identity, process_group_module, spawn_index
+from easy_debug.ranks.identity import Identity, is_in_slurm_step, process_group_module, spawn_index
 
 _MPI_JOB = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_JOBID", "PMI_KVSNAME", "PALS_APID")
 # Ranks that one hand starts on one host come up within this many seconds of each other.
@@ -76,6 +76,12 @@ def _from_scheduler(generation: int) -> str | None:
     return "run_" + re.sub(r"\W+", "_", name)[:100] + (f"_{generation}" if generation else "")
 
 
+def _step_is_the_job() -> bool:
+    """A shell under `srun --pty`, or a step of one task, may start one job after another under its id."""
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("SLURM_NTASKS")
+    return is_in_slurm_step() and tasks != "1" and "SLURM_PTY_PORT" not in os.environ
+
+
 def _from_spawner(index: int, generation: int) -> str | None:
     """Derive the id from the process that called mp.spawn, and from which of its calls this is."""
     parent, process = multiprocessing.parent_process(), multiprocessing.current_process()
@@ -128,8 +134,9 @@ def agree(me: Identity, generation: int, earlier: str | None = None) -> tuple[st
     if agreed := _from_group(key, local or fresh()):
         return agreed, True
     if earlier is None and index is None:
-        if "SLURM_STEP_ID" in os.environ and (scheduled := _from_scheduler(generation)):
-            return scheduled, True
+        # Not final, since a rank that first asks once the group is up proposes another.
+        if _step_is_the_job() and (scheduled := _from_scheduler(generation)):
+            return scheduled, me.told_by == "group"
         if local is None or not _is_one_host():
             warn(
                 "the ranks have no way yet to agree on a run id, so each host may get its own folder. "

@@ -122,6 +122,13 @@ class WorldSize(Event, tag="world"):
     world_size: int | None
 
 
+class RunJoined(Event, tag="joined"):
+    """The indexes whose headers have the `former` id, which one host chose, belong to the run `run_id`."""
+
+    former: str
+    run_id: str
+
+
 class FiltersChanged(Event, tag="filters"):
     ranks: str | None = None
     steps: str | None = None

@@ -4,12 +4,16 @@ import contextlib
 import os
 import shutil
 
+import fsspec.asyn
 import pytest
 import servers
+from building import Process, values
 from launching import finished, free_port, python, script, started, torchrun, until
 from recording import cli, where
 
 import easy_debug as ed
+from easy_debug.store.sources import Url
+from easy_debug.store.transfer.mirror import Mirror
 
 pytestmark = pytest.mark.xdist_group("hosts")
 JOB = """
@@ -99,8 +103,6 @@ def test_a_mirror_to_s3_under_c10d_rendezvous_is_read_in_place_and_merged(s3, tm
     assert os.listdir(folders[0]) == os.listdir(folders[1])
     for name, value in s3.items():
         monkeypatch.setenv(name, value)
-    from easy_debug.store.sources import Url
-
     fetched, read = [], Url.read
     monkeypatch.setattr(Url, "read", lambda self, name, *span: fetched.append(name) or read(self, name, *span))
     url = "s3://runs/mirror/default"
@@ -113,6 +115,57 @@ def test_a_mirror_to_s3_under_c10d_rendezvous_is_read_in_place_and_merged(s3, tm
         0,
     ]
     names_the_fault(url)
+
+
+@pytest.fixture
+def live(s3, monkeypatch, request):
+    """A process, its mirror, and the URL of its run."""
+    for name, value in s3.items():
+        monkeypatch.setenv(name, value)
+    process, url = Process("run", 0, 1), f"s3://runs/{request.node.name}/run"
+    mirror = Mirror(f"{url}/rank_00000", process.writer)
+    yield process, mirror, url
+    process.close(), mirror.stop(), mirror.wait(60, 60)
+
+
+def test_a_live_run_on_s3_is_read_though_its_files_are_replaced_after_the_listing(live, monkeypatch):
+    process, mirror, url = live
+    listed = Url.files
+
+    def grow():
+        process.record("output", "x", values(8, seed=process.writer.lines_written))
+        assert mirror.wait(60, 60) == []
+
+    def files(self):
+        """The job has a client of its own, so the reader's keeps what it has listed."""
+        sizes, remembered = listed(self), dict(self.fs.dircache)
+        grow()
+        self.fs.dircache.update(remembered)
+        return sizes
+
+    grow()
+    monkeypatch.setattr(Url, "files", files)
+    run = ed.open_run(url)
+    assert run.update() > 0 and not run.indexes[0].flaws and all(len(r.load()) == 8 for r in run.records())
+    assert cli("merge", url, "-o", "merged").status == 0 and len(ed.open_run("merged").records()) > 3
+
+
+def test_a_growing_file_is_appended_to_on_s3(live, monkeypatch):
+    process, mirror, url = live
+    fs, sent = Url(url).fs, []
+    call = fs._call_s3
+
+    async def counting(method, *arguments, **options):
+        sent.append(len(options.get("Body", b"")))
+        return await call(method, *arguments, **options)
+
+    monkeypatch.setattr(type(fs), "_call_s3", lambda self, *arguments, **options: counting(*arguments, **options))
+    monkeypatch.setattr(type(fs), "call_s3", lambda self, *a, **k: fsspec.asyn.sync(fs.loop, counting, *a, **k))
+    for seed, mebibytes in enumerate((6, 1, 1)):
+        process.record("output", "x", values(mebibytes << 18, seed=seed))
+        assert mirror.wait(60, 60) == []
+    assert 8 << 20 < sum(sent) < 9 << 20
+    assert [len(record.load()) >> 18 for record in ed.open_run(url).records()] == [6, 1, 1]
 
 
 def test_a_mirror_that_dies_midway_leaves_the_job_alone(tmp_path):

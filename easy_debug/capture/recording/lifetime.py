@@ -17,7 +17,7 @@ from easy_debug.base.errors import describe
 from easy_debug.base.interruptions import tolerate
 from easy_debug.base.listeners import Listeners
 from easy_debug.base.selection import selects
-from easy_debug.capture.recording import environment, failures, gaps, vanished_folder
+from easy_debug.capture.recording import agreed_run, environment, failures, gaps, vanished_folder
 from easy_debug.capture.recording.session import Session
 from easy_debug.ranks.identity import Identity
 from easy_debug.ranks.job import job
@@ -70,6 +70,8 @@ def current(settings: config.Settings, me: Identity) -> Session:
     global _session, _has_recorded
     with _lock:
         run_id, old = job.run_id(me, settings), _session
+        if old is not None and old.run_id != run_id:
+            agreed_run.join(old, run_id)
         is_same = old is not None and old.settings is settings and old.me == me and old.run_id == run_id
         if old is not None and not (is_same or old.continues(settings, me, run_id)):
             close()
@@ -78,7 +80,8 @@ def current(settings: config.Settings, me: Identity) -> Session:
             close()
             vanished_folder.tell_new_half(old)
         if _session is None:
-            _session, _has_recorded = Session(settings, me, run_id), True
+            _session, _has_recorded = Session(settings, me, agreed_run.id_to_open(run_id)), True
+            agreed_run.join(_session, run_id)
             config.keep_dotenv()
             hook_exit()
         gaps.pay(_session.say_once)

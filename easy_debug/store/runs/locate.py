@@ -12,7 +12,7 @@ from easy_debug.base.errors import EasyDebugError, not_found
 from easy_debug.base.text import some
 from easy_debug.schema.file_names import INDEX_NAME, INDEX_SUFFIX, RANK_PREFIX
 from easy_debug.store.formats.checkpoints import checkpoint_entry
-from easy_debug.store.runs import lost_files
+from easy_debug.store.runs import forwarding, lost_files
 from easy_debug.store.runs.index import parse_header
 from easy_debug.store.sources import Folder, Source, is_archive, is_remote, open_source
 
@@ -73,6 +73,17 @@ def _local_runs(folder: str, prefix: str = "", depth: int = 5) -> dict[str, str]
     return runs
 
 
+def _without_forwarded(folder: str, runs: dict[str, str]) -> dict[str, str]:
+    """A folder whose ranks have moved on into another of these runs is no run of its own."""
+    places = {os.path.abspath(f"{folder}/{prefix}") for prefix in runs}
+
+    def has_moved(index: str) -> bool:
+        target = forwarding.forwarded(os.path.dirname(os.path.abspath(f"{folder}/{index}")))
+        return target is not None and os.path.dirname(target) in places
+
+    return {prefix: index for prefix, index in runs.items() if not has_moved(index)}
+
+
 def _started(source: Source, index: str) -> float:
     try:
         return parse_header(source.read(index, 0, 1 << 16).partition(b"\n")[0] + b"\n", index).started
@@ -119,7 +130,7 @@ def locate(path: str) -> Location | None:
             )
     source = open_source(path)
     if isinstance(source, Folder):
-        runs = _local_runs(path)
+        runs = _without_forwarded(path, _local_runs(path))
     else:
         matches = filter(None, map(INDEX_NAME.fullmatch, sorted(source.files(), reverse=True)))
         runs = {"" if match[1] is None else f"{match[1]}/": match[0] for match in matches}

@@ -9,6 +9,7 @@ import os
 import re
 import tempfile
 import threading
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from easy_debug.base.errors import DamagedError, EasyDebugError
 from easy_debug.base.selection import Selection, name_numbers, name_ranks, selects
 from easy_debug.base.text import count
 from easy_debug.schema.collectives import Call
+from easy_debug.schema.events import RunJoined
 from easy_debug.schema.file_names import MERGING_PREFIX, SIDE_FILE
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.roles import Role
@@ -54,7 +56,7 @@ class Run:
         self.update()
         if not self.indexes:
             raise DamagedError(next(iter(self.unreadable.values())))
-        ids = sorted({index.header.run_id for index in self.indexes})
+        ids = self._ids()
         if len(ids) > 1:
             raise EasyDebugError(
                 f"{self.path} mixes the runs {ids[0]} and {ids[1]}. If they are one job, use merge --run-id NAME."
@@ -112,6 +114,8 @@ class Run:
                 folder = location.prefix + name[: name.rfind("/") + 1]
                 try:
                     self._known[name] = Index(f"{self.local}/{name}", location.source.place, folder)
+                    # Records may outlive their run, and the fetched index must stay as long as they do.
+                    weakref.finalize(self._known[name], id, self._copy)
                 except DamagedError as error:
                     unreadable[name] = f"{error}. Copy or merge the run again."
         self.unreadable = unreadable | lost_files.losses(self.path, names, found)
@@ -132,9 +136,13 @@ class Run:
             return self.attempts[0]
         return next((each for each in reversed(self.attempts) if step in each.steps), self.attempts[-1])
 
+    def _ids(self) -> list[str]:
+        joined = {event.former: event.run_id for index in self.indexes for event in index.events(RunJoined)}
+        return sorted({joined.get(index.header.run_id, index.header.run_id) for index in self.indexes})
+
     @property
     def id(self) -> str:
-        return self.indexes[0].header.run_id
+        return self._ids()[0]
 
     @property
     def ranks(self) -> list[int]:

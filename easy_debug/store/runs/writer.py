@@ -72,6 +72,10 @@ class Writer:
         """Whether the index was deleted or moved. Writing to it would go on succeeding."""
         return not os.access(self._index_path, os.F_OK)
 
+    def moved_to(self, folder: str) -> None:
+        self.folder = self.budget.folder = folder
+        self._index_path = os.path.join(folder, self.index_name)
+
     def _start_time(self) -> float:
         """Return now, or later than the attempts that are already here, whatever the clock did since."""
         latest = 0.0
