@@ -14,6 +14,7 @@ import at_scale
 import capturing
 import detection
 import laws
+import peer
 import reading
 import verifying
 
@@ -30,6 +31,7 @@ ALL = {
             capturing.collectives,
             capturing.gpu,
             at_scale.llama,
+            peer.msprobe,
         ),
         *(
             reading.compare,
