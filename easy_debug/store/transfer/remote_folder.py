@@ -13,7 +13,7 @@ from easy_debug.store.sources import is_object_store, open_url
 
 # From what size on each kind of store is appended to. Others cannot be, and some would replace the file if asked.
 # S3 copies the old part on the server, which it does only for 5 MiB or more.
-_APPENDS_FROM = {"file": 64 << 10, "sftp": 64 << 10, "s3": 5 << 20}
+_APPENDS_FROM = {"file": 64 << 10, "s3": 5 << 20}
 _AT_ONCE, _PIECE, _SAMPLE = 32 << 20, 8 << 20, 4096
 # A file that has been forgotten only goes whole once more.
 _MOST_REMEMBERED = 4096
