@@ -1,6 +1,5 @@
 """What a mirror sends of files that grow. Its rounds are made by hand, on a clock that the test moves."""
 
-import itertools
 import os
 import types
 from pathlib import Path
@@ -12,6 +11,11 @@ from building import Process, values
 from fsspec.implementations.local import LocalFileSystem
 
 import easy_debug as ed
+from easy_debug.capture.recording.recorder import Recorder
+from easy_debug.config import Settings
+from easy_debug.schema.levels import Level
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import Role
 from easy_debug.store.transfer import mirror, remote_folder
 
 
@@ -124,21 +128,24 @@ def test_a_copy_that_was_cut_short_is_not_appended_to(job):
     job.assert_whole()
 
 
-@pytest.mark.filterwarnings("ignore:.*dropped faster")
 def test_the_index_never_names_what_has_not_arrived(job):
-    job.writer.keep_steps, steps = 1, iter(range(1, 12))
+    job.writer.keep_steps = 1
 
-    def go_on():
-        """The job drops a step while the mirror is at work on it."""
-        job.assert_sound()
-        for job.process.step in itertools.islice(steps, 1):
-            job.record(16)
-            job.process.record("dump", "y", values(4))
+    def make_step():
+        job.record(16)
+        record = Record(step=job.process.step, role=Role.DUMP, name="y", leaves=[], level=Level.TENSOR)
+        Recorder(job.writer, Settings()).dump(record, values(4), "y", lambda leaf: None)
 
-    job.fs.after_each = go_on
-    go_on()
-    job.tick(30)
+    def drop_it_while_it_is_sent():
+        job.fs.after_each = job.assert_sound
+        job.process.step += 1
+        make_step()
+
+    make_step()
+    job.fs.after_each = drop_it_while_it_is_sent
+    job.tick(6)
     job.assert_whole()
+    assert ed.open_run("far").steps == [0, 1]
 
 
 def test_a_flush_sends_what_is_not_yet_due(tmp_path, on):
