@@ -217,7 +217,7 @@ class Accumulates(Auto):
 
     def update(self, step):
         if step % 3 == 2:
-            for layer in self.model:
+            for layer in self.model[:24]:
                 nn.utils.clip_grad_norm_(layer.parameters(), 0.01)
             self.optimizer.step()
 
@@ -241,13 +241,11 @@ def test_replicas_that_part_between_two_full_steps_are_found_at_their_step():
         def batch(self, step, micro=0):
             return numbers(6, 8, seed=step)
 
-        def update(self, step):
-            if not (self.rank and step == 5):
-                super().update(step)
-            ed.set_step(step + 1)
+        def before(self, step):
+            self.optimizer.param_groups[0]["eps"] = 1.0 if self.rank and step == 5 else 1e-8
 
-    report = Parts(steps=8).check()
-    assert report.first.step == 5 and any(each.code == "replica-mismatch" for each in report.findings)
+    report = Parts(steps=8).check(exclude="^optimizer$")
+    assert (report.first.code, report.first.phase, report.first.step) == ("replica-mismatch", "param", 6)
 
 
 def test_compare_takes_what_both_runs_have_and_says_so():
@@ -256,11 +254,26 @@ def test_compare_takes_what_both_runs_have_and_says_so():
             return super().batch(step, step == 5)
 
     run = Auto(steps=8).record()
-    for level in ("auto", "fingerprint"):
+    for level in ("auto", "fingerprint", "tensor"):
         report = ed.compare_runs(run, Auto(steps=8, level=level).record())
         assert report.ok and "in 6 steps, only the batch, the loss" in str(report)
     first = ed.compare_runs(Other(steps=8).record(), run).first
     assert (first.phase, first.step) == ("input", 5)
+
+
+def test_later_losses_are_judged_while_runs_are_identical_and_else_must_stay_near():
+    class Scaled(Auto):
+        steps, noise, factor = 8, 0.0, 1.0
+
+        def loss(self, step, micro=0):
+            return super().loss(step) * (1 + self.noise) * (self.factor if step >= 5 else 1)
+
+    baseline = Scaled().record()
+    first = ed.compare_runs(Scaled(factor=1.02).record(), baseline).first
+    assert (first.phase, first.step) == ("loss", 5)
+    assert ed.compare_runs(Scaled(noise=3e-7, factor=1.02).record(), baseline, steps="0-6").verdict == "close"
+    report = ed.compare_runs(Scaled(noise=3e-7, factor=1.5).record(), baseline, steps="0-6")
+    assert report.verdict == "inconclusive" and "step 5" in str(report)
 
 
 @pytest.fixture

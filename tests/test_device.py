@@ -209,15 +209,11 @@ def test_a_table_of_signs_is_read_only_on_the_stream_that_made_it(gpu):
 def test_a_failed_job_ends_though_its_device_never_answers(gpu, monkeypatch):
     monkeypatch.setattr(transfer, "_LONGEST_SILENCE", 0.02)
     model = mlp()
-    with (
-        recording("run") as run,
-        pytest.raises(TimeoutError),
-        pytest.warns(RuntimeWarning, match="did not answer"),
-    ):  # noqa: SIM117
-        with ed.watch(model, level="fingerprint"):
-            model(numbers(6, 8))
-            gpu.default_stream.is_stalled = True
-            raise TimeoutError
+    warns = pytest.warns(RuntimeWarning, match="did not answer")
+    with recording("run") as run, warns, pytest.raises(TimeoutError), ed.watch(model, level="fingerprint"):
+        model(numbers(6, 8))
+        gpu.default_stream.is_stalled = True
+        raise TimeoutError
     assert ed.check(run).verdict == "inconclusive"
 
 

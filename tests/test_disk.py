@@ -34,7 +34,7 @@ def small_disk(monkeypatch):
 
 
 def test_with_no_budget_values_take_half_of_what_was_free_and_then_fingerprints_go_on(small_disk):
-    with pytest.warns(RuntimeWarning, match="half of the 1 MB that were free") as caught:
+    with pytest.warns(RuntimeWarning, match="half of the 1.0 MB that were free") as caught:
         run = record("run", job)
     assert len(caught) == 1 and 400_000 < values_size() <= 500_000 and ed.check(run).ok
     assert all(record.line["leaves"][0]["sketch"] for record in ed.open_run(run).records(step=5, phase="output"))
@@ -82,5 +82,5 @@ def test_run_says_what_a_step_will_take_if_that_is_much(monkeypatch, capsys, lev
         finally:
             discovery.attachments.close()
         del model, loss
-    assert ("each step will write about 194 kB a rank" in said and "--level auto" in said) == says
+    assert ("each step will write about 193.7 kB a rank" in said and "--level auto" in said) == says
     assert not capsys.readouterr().err

@@ -18,6 +18,7 @@ from easy_debug.analysis.matching.compared_run import ComparedRun, chosen_attemp
 from easy_debug.analysis.matching.compared_steps import ComparedSteps
 from easy_debug.analysis.matching.inferences import Inferences
 from easy_debug.analysis.matching.pair import Pair, errors_of
+from easy_debug.analysis.matching.partial_steps import PartialSteps
 from easy_debug.analysis.matching.runs import Aligner
 from easy_debug.analysis.matching.step_of_one_run import Side
 from easy_debug.analysis.matching.step_offset import step_offset
@@ -133,6 +134,7 @@ class _RunComparison:
         self.comparison = Comparison(options, self.outcome, (self.source, self.baseline))
         self.comparison.job_numbers = {run.world_size: JobNumber.WORLD_SIZE for run in (source, baseline)}
         self.tally, self.review = self.comparison.tally, PairReview(self.comparison)
+        self.partial = PartialSteps()
         self.replicas = ReplicaReview(self.comparison)
         self.unused, self.unread, self.inferences = UnusedWeights(), UnreadTokens(), Inferences(self.outcome)
         # The devices whose generators the models draw from.
@@ -147,9 +149,12 @@ class _RunComparison:
         return errors_of(pairs)
 
     def step(self, step: int, run_tasks: Mapper) -> None:
-        source, baseline = self.compared.sides(step)
+        source, baseline = self.partial.narrowed(self.compared.sides(step), self.aligner.alike)
+        was_alike = self.aligner.alike
         self.replicas.begin_step(step, (source, baseline))
         pairs = self.aligner.pairs(step, source, baseline)
+        # Such a step does not show how the work is spread.
+        self.aligner.alike &= was_alike or not self.partial.is_partial
         self.inferences.take(step, self.aligner.beyond)
         self.unread.start_step(step, (source, baseline))
         _measure(pairs, run_tasks)
@@ -185,6 +190,7 @@ class _RunComparison:
     def _note_doubts(self, pair: Pair) -> None:
         """Mark a pair whose measured difference would prove nothing."""
         self.unread.doubt(pair)
+        self.partial.doubt(pair, has_rounded=bool(self.outcome.inexact) or not self.aligner.alike)
         if pair.role is Role.RNG and not pair.trouble:
             pair.skipped = pair.skipped or self._why_generator_is_skipped(pair)
         if pair.leeway and pair.results and (difference := _difference(pair)):
@@ -300,7 +306,7 @@ class _RunComparison:
         for note in [*self.aligner.fitter.notes, *self.aligner.fitter.padded.notes(), *self.options.unmatched()]:
             outcome.warn(note)
         self.inferences.finish()
-        outcome.notes += self.compared.partial.notes()
+        outcome.notes += self.partial.notes()
         if self.compared.is_forward_only or self.aligner.fitter.padded.notes() or self.options.by_value:
             outcome.note_inexact("the start, as the runs do not hold the same values")
         self.tally.finish()

@@ -6,7 +6,6 @@ from easy_debug.analysis.findings.evidence import Which
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.matching.compared_run import ComparedRun
 from easy_debug.analysis.matching.folded_steps import folding
-from easy_debug.analysis.matching.partial_steps import PartialSteps
 from easy_debug.analysis.matching.step_of_one_run import Sides
 from easy_debug.analysis.matching.step_offset import step_offset
 from easy_debug.analysis.matching.two_code_bases import translation
@@ -46,7 +45,6 @@ class ComparedSteps:
         self.source, self.baseline = self._opened()
         if options.by_value and self.numbers:
             self.baseline.translation = translation(self._opened(), self.numbers, outcome)
-        self.partial = PartialSteps()
         self._folding = folding(self._opened, self.numbers) if may_fold else None
         if self._folding:
             self.numbers, self.shown = self.numbers[:1], sorted({*self._folding.steps[0], *self._folding.steps[1]})
@@ -79,4 +77,4 @@ class ComparedSteps:
         source, baseline = (
             self._folding.side(which, run) if self._folding else run.side(step) for which, run in runs
         )
-        return self.partial.narrowed(step, (source, baseline))
+        return source, baseline

@@ -4,10 +4,23 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+from msgspec import structs
+
+from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.matching.step_of_one_run import Side, Sides
 from easy_debug.base.text import count
+from easy_debug.schema.levels import Level
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
+from easy_debug.store.runs.stored_record import StoredRecord
+from easy_debug.tensors import dtypes, fingerprint
+from easy_debug.tensors.dense import Dense
+
+# Without the weights and activations behind a value, nothing says how far rounding may have taken it. Runs that are
+# further apart than this have drifted too far to be judged in any case.
+_NEAR = 0.1
+_UNEXPLAINED = "at level auto, nothing shows how far rounding may have taken it"
 
 
 def _is_partial(side: Side) -> bool:
@@ -16,14 +29,35 @@ def _is_partial(side: Side) -> bool:
     )
 
 
-def _is_in_each_step(record: Record) -> bool:
-    is_evaluation = record.is_eval and record.role is Role.INPUT
-    return record.is_lasting and not is_evaluation and record.role is not Role.RNG
+def _is_batch(record: Record) -> bool:
+    return record.role is Role.INPUT or (record.role is Role.LOSS and record.name == "target")
 
 
-def _narrowed(side: Side) -> Side:
+def _is_in_each_step(record: Record, has_batch: bool) -> bool:
+    if _is_batch(record):
+        return has_batch and record.is_lasting and not record.is_eval
+    return record.is_lasting and record.role is not Role.RNG
+
+
+def _comparable(stored: StoredRecord) -> StoredRecord:
+    """Give a batch the digest that a partial step has of it, and one number the sketch that its statistics imply."""
+    record = stored.record
+    if record.level is Level.TENSOR and _is_batch(record):
+        leaves = [
+            structs.replace(leaf, digest=(stored.portable_signature(leaf) or leaf.signature)[1], file=None)
+            for leaf in record.leaves
+        ]
+        return StoredRecord(structs.replace(record, level=Level.STATS, leaves=leaves), stored.origin)
+    for leaf in record.leaves if record.partial else ():
+        if leaf.is_tensor and leaf.size == 1 and leaf.sketch is None and leaf.stats.mean is not None:
+            sketch = fingerprint.sketch(Dense(np.full(leaf.shape, leaf.stats.mean)), None)
+            leaf.sketch = fingerprint.encode_sketch(sketch, leaf.stats.norm)
+    return stored
+
+
+def _narrowed(side: Side, has_batch: bool) -> Side:
     by_rank = {
-        rank: {site: stored for site, stored in own.items() if _is_in_each_step(stored.record)}
+        rank: {site: _comparable(each) for site, each in own.items() if _is_in_each_step(each.record, has_batch)}
         for rank, own in side.by_rank.items()
     }
     return replace(side, by_rank=by_rank)
@@ -31,14 +65,30 @@ def _narrowed(side: Side) -> Side:
 
 class PartialSteps:
     def __init__(self) -> None:
-        self.steps: list[int] = []
+        self._count, self.is_partial, self._has_batch = 0, False, True
+        self._far_since: int | None = None
 
-    def narrowed(self, step: int, sides: Sides) -> Sides:
-        if not any(map(_is_partial, sides)):
+    def narrowed(self, sides: Sides, are_alike: bool) -> Sides:
+        """Batches that are spread in different ways cannot be joined from their digests."""
+        self.is_partial = any(map(_is_partial, sides))
+        if not self.is_partial:
             return sides
-        self.steps.append(step)
-        return _narrowed(sides[0]), _narrowed(sides[1])
+        self._count, self._has_batch = self._count + 1, self._has_batch and are_alike
+        return _narrowed(sides[0], self._has_batch), _narrowed(sides[1], self._has_batch)
+
+    def doubt(self, pair: Pair, has_rounded: bool) -> None:
+        """Once the runs differ by rounding, leave out what was computed, and say so if it is far off."""
+        if not (self.is_partial and has_rounded and pair.tasks) or pair.role in (Role.OPTIMIZER, Role.RESULT):
+            return
+        differences = [result.difference for result in pair.results if result.difference]
+        if not dtypes.noise(pair.tasks[0].fits[0][0].leaf.dtype) or any(each.nonfinite for each in differences):
+            return
+        if any(each.error > _NEAR for each in differences):
+            self._far_since = pair.step if self._far_since is None else self._far_since
+            pair.trouble = f"not judged: it is far off from step {self._far_since} on, and {_UNEXPLAINED}"
+        elif any(each.unequal for each in differences):
+            pair.left_out = _UNEXPLAINED
 
     def notes(self) -> list[str]:
-        what = "only the batch, the loss, the optimizer's settings and dumps were compared"
-        return [f"level auto: in {count(len(self.steps), 'step')}, {what}"] if self.steps else []
+        what = f"only {'the batch, ' * self._has_batch}the loss, the optimizer's settings and dumps were compared"
+        return [f"level auto: in {count(self._count, 'step')}, {what}"] if self._count else []

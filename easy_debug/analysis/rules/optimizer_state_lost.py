@@ -59,6 +59,8 @@ class OptimizerStateLost(LawRule):
     def __init__(self, check: Check):
         super().__init__(check)
         self._last: dict[Index, dict[str, _State]] = {}
+        # A job that numbers its micro-batches makes its first update later.
+        self._first_steps: dict[Index, int] = {}
         self._breaches: list[Breach] = []
         # By the optimizer that had the state. If that steps again, two of them share the parameters.
         self._replaced: dict[int, list[Breach]] = {}
@@ -68,6 +70,7 @@ class OptimizerStateLost(LawRule):
 
     def observe(self, process: ProcessStep) -> None:
         is_first = process.index not in self._last
+        self._first_steps.setdefault(process.index, process.number)
         for turn in process.turns.values():
             self._replaced.pop(turn.optimizer, None)
             self._take(process, turn, self._last.setdefault(process.index, {}))
@@ -100,7 +103,7 @@ class OptimizerStateLost(LawRule):
 
     def _take_first(self, process: ProcessStep, turn: Turn) -> None:
         # A loop may count from 1.
-        at = process.number + (process.index.facts.step_offset or 0)
+        at = self._first_steps[process.index] + (process.index.facts.step_offset or 0)
         kept = [leaf for record in turn.updates for leaf in record.leaves if not leaf.stateless]
         if at > 1 and kept and all(leaf.fresh for leaf in kept):
             lost = StateLost(turn.updates[0].owner_type, None, None, is_empty=True, resumed_at=at)

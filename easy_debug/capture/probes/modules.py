@@ -139,13 +139,13 @@ class ModelWatcher(Watcher):
         return is_live and not (self._step.has_updated or captures.is_under_way)
 
     def _on_end(self, error: BaseException | None) -> None:
+        # A job may look at its loss and give up before the optimizer steps.
+        if self._records.is_auto and self.clock.optimizers and self._is_open_step():
+            guarded("the step that went wrong", held_step.keep_if_wrong, self._records, {Role.OUTPUT, Role.LOSS})
         # After a failure the device may never answer.
         if error is None and self._final.is_due and self.model() is not None:
             guarded(final_weights.WHAT, self._final.record, self.model())
         self._final.forget()
-        # A job may look at its loss and give up before the optimizer steps.
-        if self._records.is_auto and self.clock.optimizers and self._is_open_step():
-            guarded("the step that went wrong", held_step.keep_if_wrong, self._records, {Role.OUTPUT, Role.LOSS})
         if not self._step.has_run and hidden_by_compile.was_traced(self.sites):
             hidden_by_compile.mark_model(self._class_name)
         elif self._records.session is lifetime.existing():

@@ -119,6 +119,8 @@ class Steps:
             for each in (number, number + 1):
                 if each in recorded and each not in ahead:
                     writers = [writer for writer in reader.read_with_updates(each) if writer[0].worker is None]
+                    if each not in self.numbers and any(record.partial for _, own in writers for record in own):
+                        writers = []
                     ahead[each] = writers, self._models.steps(each, self._translated(writers))
             own, models = ahead.pop(number)
             for model in models:
