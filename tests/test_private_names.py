@@ -13,7 +13,8 @@ NAMES = """
     torch._C:_current_graph_task_id torch._C:_current_autograd_node torch._C:_autograd._get_sequence_nr
     torch.utils._python_dispatch:TorchDispatchMode torch.utils._pytree:tree_map_only torch:library.Library._destroy
     torch.nn.parallel:DistributedDataParallel._active_ddp_module torch.distributed.fsdp:FSDPModule._get_fsdp_state
-    torch.distributed:Work.unbox torch.distributed:ProcessGroup.unbox
+    torch.distributed:Work.unbox torch.distributed:ProcessGroup.unbox torch.distributed:ProcessGroup._get_backend
+    torch.distributed:ProcessGroup._start_coalescing torch.distributed:ProcessGroup._end_coalescing
     torch.distributed.distributed_c10d:_get_default_store torch.distributed.distributed_c10d:_get_process_group_store
     torch.distributed.pipelining:PipelineStage.forward_one_chunk torch._dynamo.eval_frame:_debug_get_cache_entry_list
     torch._dynamo.utils:graph_break_reasons torch._dynamo.symbolic_convert:InstructionTranslator.current_tx
@@ -54,6 +55,9 @@ def test_every_op_of_c10d_is_watched():
         "torch.nn.modules.module:_has_any_global_hook",
         "torch._C:_get_fp32_precision_getter",
         "torch._C._autograd:SavedTensor.unpack_hook",
+        "torch.distributed:Work.get_future_result",
+        "torch.distributed:ProcessGroup.abort",
+        "torch._C._distributed_c10d:Backend.Options._timeout",
         "torch.fx._symbolic_trace:CURRENT_PATCHER",
         "torch._C:_functions.MseLossBackward0._input_metadata",
     ],

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from easy_debug.schema import checksum
-from easy_debug.schema.collectives import Call, Ended, Ending, LogLine, Stalled, Waiting
+from easy_debug.schema.collectives import Call, Ended, Ending, LogLine, Stalled, Started, Waiting
 from easy_debug.schema.events import Event, UnknownEvent
 from easy_debug.schema.header import VERSION, Header
 from easy_debug.schema.leaf import Leaf
@@ -119,6 +119,8 @@ def decode_leaves(text: str) -> list[Leaf]:
 
 
 def encode_log_line(line: LogLine) -> bytes:
+    if isinstance(line, Started):
+        return encode({"started": line.id})
     if isinstance(line, Ended):
         return encode({line.how.value: line.id, "waited": line.waited})
     if isinstance(line, Waiting):
@@ -136,6 +138,8 @@ def decode_log_line(data: bytes) -> LogLine | None:
     for how in Ending:
         if how.value in fields:
             return _convert(fields | {"id": fields[how.value], "how": how}, Ended)
+    if "started" in fields:
+        return _convert({"id": fields["started"]}, Started)
     if "waiting" in fields:
         return _convert(fields | {"id": fields["waiting"]}, Waiting)
     return _convert({"source": fields["stalled"]}, Stalled) if "stalled" in fields else None

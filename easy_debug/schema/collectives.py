@@ -32,9 +32,13 @@ class Call(Struct, kw_only=True, omit_defaults=True, gc=False):
     dtypes: tuple[str, ...] = ()
     reduce: str | None = None
     root: int | None = None
-    # A receive from any rank has a tag and no peer.
+    # A receive from any rank has a tag and no peer. Where the backend ignores tags, it is 0.
     peer: int | None = None
     tag: int | None = None
+    # It waits in a device's stream, so the rank has arrived only once it has started.
+    queued: bool = False
+    # It is coalesced with its neighbours into one kernel, and starts and ends with them.
+    batched: bool = False
 
     @property
     def is_point_to_point(self) -> bool:
@@ -63,6 +67,14 @@ class Ending(str, Enum):
     FAILED = "failed"
     # The backend does not say when it completes.
     UNSEEN = "unseen"
+    # A queued call timed out, or its communicator broke.
+    ABORTED = "aborted"
+
+
+class Started(Struct):
+    """The device has come to a queued call. One that ends before the next look has no such line."""
+
+    id: int
 
 
 class Ended(Struct):
@@ -72,7 +84,7 @@ class Ended(Struct):
 
 
 class Waiting(Struct):
-    """Written each time that the wait for the oldest pending call has doubled."""
+    """Written each time that the wait for the oldest pending call, or for a queued one that runs, has doubled."""
 
     id: int
     waited: float
@@ -85,4 +97,4 @@ class Stalled(Struct):
     source: str
 
 
-LogLine = Call | Ended | Waiting | Stalled
+LogLine = Call | Started | Ended | Waiting | Stalled

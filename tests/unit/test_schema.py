@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from easy_debug.schema import codec
-from easy_debug.schema.collectives import Call, Ended, Ending, Stalled, Waiting
+from easy_debug.schema.collectives import Call, Ended, Ending, Stalled, Started, Waiting
 from easy_debug.schema.events import ModelFacts, UnknownEvent
 from easy_debug.schema.layouts import (
     Axis,
@@ -103,6 +103,7 @@ def test_a_field_of_the_wrong_type_is_refused_and_an_unknown_one_is_not():
     [
         Call(op="recv", group="0", members="0-1", number=0, id=0, step=0, tag=0, shapes=((),), dtypes=("int64",)),
         *(Ended(0, how, 0.5) for how in Ending),
+        Started(2),
         Waiting(3, 1.0, 2.0),
         Stalled("a.py:1"),
     ],

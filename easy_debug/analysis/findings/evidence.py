@@ -409,6 +409,8 @@ class Whereabouts:
     stalled_at: str | None
     last_call: Call | None
     last_record: Record | None
+    # The first call that it has launched and its device has not come to.
+    held: Call | None = None
 
 
 @dataclass

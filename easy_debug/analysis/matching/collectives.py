@@ -13,7 +13,7 @@ from typing import NamedTuple
 from easy_debug.analysis.findings.evidence import CallPart, Whereabouts
 from easy_debug.base.errors import DamagedError
 from easy_debug.base.selection import unpack_numbers
-from easy_debug.schema.collectives import Call, Ended, Ending, LogLine, Stalled, Waiting
+from easy_debug.schema.collectives import Call, Ended, Ending, LogLine, Stalled, Started, Waiting
 from easy_debug.store.runs import collective_log
 from easy_debug.store.runs.index import Index
 
@@ -70,6 +70,9 @@ class Meeting:
     # The two shortest waits, and the rank of the shortest.
     waits: list[float] = field(default_factory=list)
     quickest: int = -1
+    # The ranks that have launched it, and whose devices have not come to it.
+    held: set[int] = field(default_factory=set)
+    is_done_anywhere: bool = False
 
     @property
     def members(self) -> tuple[int, ...]:
@@ -106,16 +109,22 @@ class RankLog:
     pending: dict[int, tuple[Meeting, Call]] = field(default_factory=dict)
     # The last number that it reached in each channel.
     reached: dict[Channel, int] = field(default_factory=dict)
-    # How long it had waited when it last said so, and when that was.
-    waited: float = 0.0
+    # What it last said of the wait for each of them, and when it last said any.
+    waits: dict[int, float] = field(default_factory=dict)
     heard: float = 0.0
-    has_failed: bool = False
+    # The calls that raised, and the first that timed out or was aborted on a device.
+    failed: set[int] = field(default_factory=set)
+    aborted: Call | None = None
     stalled_at: str | None = None
     first_time: float | None = None
 
     @property
     def duration(self) -> float:
         return 0.0 if self.first_time is None else self.recent[-1].time - self.first_time
+
+    @property
+    def waited(self) -> float:
+        return max(self.waits.values(), default=0.0)
 
     def has_reached(self, meeting: Meeting) -> bool:
         return self.reached.get(meeting.channel, -1) >= meeting.number
@@ -125,7 +134,7 @@ class RankLog:
         """Whether it waits longer than a job that is merely busy would."""
         if not self.pending:
             return False
-        if self.has_failed or self.waited >= _PATIENCE_LIVE:
+        if self.failed or self.aborted or self.waited >= _PATIENCE_LIVE:
             return True
         return self.waited >= _PATIENCE_DEAD and not self._is_alive()
 
@@ -138,30 +147,53 @@ class RankLog:
 
     def whereabouts(self) -> Whereabouts:
         last_call = self.recent[-1] if self.recent else None
-        return Whereabouts(self.index.end, self.index.ended, self.stalled_at, last_call, self.index.last_record())
+        index = self.index
+        held = next((call for meeting, call in self.pending.values() if index.rank in meeting.held), None)
+        return Whereabouts(index.end, index.ended, self.stalled_at, last_call, index.last_record(), held)
 
     def begin(self, meeting: Meeting, call: Call) -> None:
         # The middle of a long log is gone, and with it the ends of the calls before.
         if self.recent and call.id != self.recent[-1].id + 1:
+            for earlier, _ in self.pending.values():
+                earlier.held.discard(self.index.rank)
             self.pending.clear()
+            self.waits.clear()
         self.pending[call.id] = meeting, call
+        if call.queued:
+            meeting.held.add(self.index.rank)
         self.reached[meeting.channel] = call.number
         self.recent.append(call)
         self.stalled_at = None
         if self.first_time is None:
             self.first_time = call.time
 
+    def start(self, number: int) -> None:
+        # An abort frees the streams, so what starts or ends after one says nothing of the hang.
+        if number in self.pending and not self.aborted:
+            self.pending[number][0].held.discard(self.index.rank)
+
+    def wait(self, waiting: Waiting) -> None:
+        self.heard = waiting.time
+        if waiting.id in self.pending:
+            self.waits[waiting.id] = waiting.waited
+
     def end(self, ended: Ended) -> None:
         if ended.how is Ending.FAILED:
-            self.has_failed = True
+            self.failed.add(ended.id)
+        if ended.id not in self.pending:
             return
-        launched = self.pending.pop(ended.id, None)
-        if launched is None or ended.how is Ending.UNSEEN:
+        meeting, call = self.pending[ended.id]
+        if ended.how is Ending.ABORTED:
+            self.aborted = self.aborted or call
+        self.start(ended.id)
+        if ended.how is Ending.FAILED or (call.queued and self.aborted):
             return
-        if not self.pending:
-            self.waited = 0.0
-        if ended.waited is not None:
-            launched[0].note_wait(self.index.rank, ended.waited)
+        del self.pending[ended.id]
+        self.waits.pop(ended.id, None)
+        if ended.how is Ending.DONE:
+            meeting.is_done_anywhere = True
+            if ended.waited is not None:
+                meeting.note_wait(self.index.rank, ended.waited)
 
 
 class Collectives:
@@ -184,7 +216,9 @@ class Collectives:
         elif isinstance(line, Ended):
             log.end(line)
         elif isinstance(line, Waiting):
-            log.waited, log.heard = line.waited, line.time
+            log.wait(line)
+        elif isinstance(line, Started):
+            log.start(line.id)
         elif isinstance(line, Stalled):
             log.stalled_at = line.source
         else:

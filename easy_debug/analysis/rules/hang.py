@@ -11,8 +11,8 @@ from easy_debug.schema.roles import Role
 Logs = dict[int, RankLog]
 
 
-def _awaited(rank: int, meeting: Meeting, logs: Logs) -> set[int]:
-    """Return the members that have not come to a call."""
+def _not_launched(rank: int, meeting: Meeting, logs: Logs) -> set[int]:
+    """Return the members that have not made a call."""
     route = meeting.channel.route
     if route is None:
         return {
@@ -22,13 +22,36 @@ def _awaited(rank: int, meeting: Meeting, logs: Logs) -> set[int]:
     return candidates - meeting.calls.keys()
 
 
-def _wait_in_vain(rank: int, logs: Logs) -> Wait | None:
+def _wait_in_vain(rank: int, logs: Logs, gone: set[int]) -> Wait | None:
+    """Of the ranks in `gone`, every call that was launched counts as arrived at."""
+    is_stuck = logs[rank].is_stuck
     for meeting, call in logs[rank].pending.values():
-        awaited = _awaited(rank, meeting, logs)
-        if awaited and (
-            logs[rank].is_stuck or any(other in logs and logs[other].index.ended for other in awaited)
-        ):
+        # Where its own device has not come yet, it waits only for those who never will.
+        is_waiting = is_stuck and rank not in meeting.held
+        awaited = _not_launched(rank, meeting, logs)
+        if is_waiting:
+            awaited |= meeting.held - gone
+        if awaited and (is_waiting or any(other in logs and logs[other].index.ended for other in awaited)):
             return Wait(call, awaited)
+    return None
+
+
+def _waits_in_vain(logs: Logs) -> dict[int, Wait]:
+    """A device works on after the log has ended, unless it was waiting in vain itself."""
+    gone: set[int] = set()
+    while True:
+        waits = {rank: wait for rank in logs if (wait := _wait_in_vain(rank, logs, gone))}
+        left = {rank for rank, log in logs.items() if log.index.ended and log.pending and rank not in waits}
+        if left <= gone:
+            return waits
+        gone |= left
+
+
+def _left_unfinished(log: RankLog) -> Call | None:
+    """Return a queued call that no member saw complete, though this one has ended."""
+    for meeting, call in log.pending.values() if log.index.ended else ():
+        if call.queued and not meeting.is_done_anywhere and call.id not in log.failed:
+            return call
     return None
 
 
@@ -54,7 +77,7 @@ class Hang(CheckRule):
         if self.ranking.count(*self.finishes_after):
             return
         logs = self.check.collectives.logs
-        waits = {rank: wait for rank in logs if (wait := _wait_in_vain(rank, logs))}
+        waits = _waits_in_vain(logs)
         culprits = _awaited_by(set(waits), waits) - waits.keys()
         if not waits:
             self._say_if_all_are_stuck(logs)
@@ -73,6 +96,12 @@ class Hang(CheckRule):
             self.cannot_judge(
                 f"every member came to {call.describe()}, and it did not complete on {name_ranks(stuck)}"
             )
+        elif aborted := {rank: log.aborted for rank, log in logs.items() if log.aborted}:
+            self.cannot_judge(
+                f"{aborted[min(aborted)].describe()} timed out or was aborted on {name_ranks(aborted)}"
+            )
+        elif left := {rank: last for rank, log in logs.items() if (last := _left_unfinished(log))}:
+            self.cannot_judge(f"{name_ranks(left)} ended before {left[min(left)].describe()} was seen to complete")
 
     def _unreceived(self, sender: int, send: Call) -> Finding:
         assert send.peer is not None
@@ -96,7 +125,8 @@ class Hang(CheckRule):
 
     def _absence(self, absent: set[int], waits: dict[int, Wait], logs: Logs) -> Finding:
         calls = {rank: wait.call for rank, wait in waits.items() if wait.awaited & absent}
-        sender = next((rank for rank, call in calls.items() if call.is_send), None)
+        # A batch waits for its peers whichever way the messages go, and says nothing against its sender.
+        sender = next((rank for rank, call in calls.items() if call.is_send and not call.batched), None)
         first_call, failure = next(iter(calls.values())), logs[min(absent)].index.failure
         if sender is not None:
             finding = self._unreceived(sender, calls[sender])

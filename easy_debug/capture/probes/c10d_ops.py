@@ -7,10 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from easy_debug.base.interruptions import pass_on_interruption
 from easy_debug.schema.collectives import Call
+from easy_debug.tensors.torch_tensors import dtype_name
 
 _REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
+_MOST_SHAPES = 16
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,21 @@ class C10dOp:
     def is_blocking(self, args: tuple[Any, ...]) -> bool:
         return self.argument(args, "async_op") is False
 
-    def describe(self, call: Call, args: tuple[Any, ...], ranks: Sequence[int]) -> None:
-        """Fill in a call's peer, tag, root and reduction. `ranks` are the group's."""
+    def group(self, args: tuple[Any, ...]) -> Any:
+        return dist.ProcessGroup.unbox(args[self.positions["process_group"]])
+
+    def describe(
+        self, call: Call, args: tuple[Any, ...], ranks: Sequence[int], shared: list[torch.Tensor], has_tags: bool
+    ) -> None:
+        """Fill in a call's types, peer, tag, root and reduction. `ranks` are the group's."""
         positions = self.positions
+        if self.shared is not None:
+            call.shapes = tuple([tuple(tensor.shape) for tensor in shared[:_MOST_SHAPES]])
+            call.dtypes = tuple([dtype_name(tensor.dtype) for tensor in shared[:_MOST_SHAPES]])
         if "tag" in positions:
             peer = positions.get("dst", positions.get("src"))
-            call.peer, call.tag = None if peer is None else ranks[args[peer]], args[positions["tag"]]
+            call.peer = None if peer is None else ranks[args[peer]]
+            call.tag = args[positions["tag"]] if has_tags else 0
         if "root_rank" in positions:
             call.root = ranks[args[positions["root_rank"]]]
         if "reduce_op" in positions:
@@ -86,6 +99,15 @@ def available_ops() -> dict[str, C10dOp]:
             arguments = getattr(torch.ops.c10d, name).default._schema.arguments
             available[name] = replace(op, positions={argument.name: at for at, argument in enumerate(arguments)})
     return available
+
+
+def work_of(result: Any) -> Any:
+    boxed = result[-1] if type(result) is tuple else result
+    try:
+        return None if boxed is None else dist.Work.unbox(boxed)
+    except (RuntimeError, TypeError) as error:  # A backend may return an empty one.
+        pass_on_interruption(error)
+        return None
 
 
 def _flat(argument: Any) -> list[torch.Tensor]:

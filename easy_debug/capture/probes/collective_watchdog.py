@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
-import itertools
 import math
 import os
 import sys
@@ -12,70 +11,25 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import torch.distributed as dist
-
 from easy_debug.base.interruptions import pass_on_interruption
+from easy_debug.capture.probes.c10d_groups import Nccl
+from easy_debug.capture.probes.pending_calls import PendingCalls
+from easy_debug.capture.probes.queued_calls import Kernel, QueuedCalls
 from easy_debug.capture.recording import environment, failures
 from easy_debug.capture.recording.session import Session
-from easy_debug.device import accelerator
-from easy_debug.schema.collectives import Call, Ended, Ending, LogLine, Stalled, Waiting
+from easy_debug.device.graph_capture import captures
+from easy_debug.schema.collectives import Call, Ending, LogLine, Stalled
 from easy_debug.schema.file_names import stacks_name
 from easy_debug.store.runs.collective_log import CollectiveLog
 
 # Seconds between two looks, while calls are being made and otherwise.
 _BUSY, _IDLE = 0.01, 0.2
 _BUSY_FOR = 2.0
-_FIRST_REPORT = 0.5
-_MOST_RESULTS = 64
 _SETTLING = 0.05
-
-
-@dataclass(slots=True)
-class _Pending:
-    group: str
-    start: float
-    # Gloo's reduce-scatter never says that it is complete.
-    is_mute: bool
-    work: Any = None
-    # On an accelerator, what passes once a call without a work has run.
-    marker: accelerator.Marker | None = None
-    on_cpu: bool = True
-    next_report: float = _FIRST_REPORT
-
-    def ending(self) -> Ending | None:
-        try:
-            if self.marker is not None:
-                return Ending.DONE if self.marker.query() else None
-            if self.work is None or not self.work.is_completed():
-                return None
-        except RuntimeError as error:
-            pass_on_interruption(error)
-            return Ending.FAILED
-        return Ending.FAILED if self.on_cpu and _has_failed(self.work) else Ending.DONE
-
-
-def _has_failed(work: Any) -> bool:
-    future = None
-    try:
-        future = work.get_future()
-        if future.done():
-            future.value()
-    except Exception as error:
-        pass_on_interruption(error)
-        return future is not None  # Not every work has one.
-    return False
-
-
-def _unboxed(work: Any) -> Any:
-    try:
-        return None if work is None else dist.Work.unbox(work)
-    except (RuntimeError, TypeError) as error:  # A backend may return an empty one.
-        pass_on_interruption(error)
-        return None
+# How long a device may take over its last calls, once the job has ended or stopped watching.
+_LAST_CALLS = 3.0
 
 
 class Watchdog:
@@ -91,9 +45,10 @@ class Watchdog:
         self._log = CollectiveLog(session.writer)
         self._lock = threading.RLock()
         self._begun = 0
-        self._pending: dict[int, _Pending] = {}
-        # What records a call's result once the job has waited for it, with the work, by the work's id.
-        self._results: dict[int, tuple[Any, Callable[[], None]]] = {}
+        self._pending, self._queued = PendingCalls(self._write), QueuedCalls(self._write)
+        # What the process had done at the last look, and since when.
+        self._progress: tuple[int, ...] = ()
+        self._since = time.monotonic()
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
         session.finishing.add(self._finish)
@@ -120,102 +75,67 @@ class Watchdog:
                 failures.STORAGE, f"cannot write the log of collectives: {error.strerror}. The job goes on."
             )
 
-    def begin(self, call: Call) -> int:
+    def begin(self, call: Call, nccl: Nccl | None, tensor: Any) -> Kernel | None:
+        """Number and log a call. `nccl` is given if it is queued on the stream of `tensor`."""
         with self._lock:
             if self._thread is None:
                 self._start()
-            if self._pending:
-                self._poll()
+            self._pending.poll()
+            self._queued.poll()
             call.id, call.time = self._begun, time.time_ns() // 1_000_000 / 1000
             self._begun += 1
             self._write(call)
-            self._pending[call.id] = _Pending(call.group, time.monotonic(), call.op.startswith("reduce_scatter"))
-        return call.id
+            if nccl is not None:
+                return self._queued.begin(call, nccl, tensor)
+            self._pending.begin(call)
+            return None
 
-    def launched(
-        self, number: int, work: Any, tensor: Any, is_blocking: bool, record_result: Callable[[], None] | None
-    ) -> None:
-        """`tensor` is any of the call's. After a blocking call, the current stream is behind it."""
+    def launched(self, number: int, work: Any, on_device: Any, is_blocking: bool) -> None:
         with self._lock:
-            call = self._pending.get(number)
-            if call is None:
-                return
-            call.on_cpu = tensor is None or tensor.is_cpu
-            if not call.on_cpu and accelerator.is_capturing(tensor):
-                self._end(number, Ending.UNSEEN)
-                return
-            call.work = _unboxed(work)
-            if call.work is not None:
-                self._await_result(call.work, record_result)
-                return
-            if not call.on_cpu and is_blocking and accelerator.has_streams(tensor):
-                call.marker = accelerator.mark(accelerator.stream_of(tensor))
+            self._pending.launched(number, work, on_device, is_blocking)
+
+    def queued(self, kernel: Kernel, work: Any, is_functional: bool = False) -> None:
+        with self._lock:
+            self._queued.launched(kernel, work, is_functional)
+
+    def end(self, launch: int | Kernel, how: Ending) -> None:
+        with self._lock:
+            if isinstance(launch, Kernel):
+                self._queued.end(launch, how)
             else:
-                self._end(number, Ending.DONE if call.on_cpu else Ending.UNSEEN)
-        if record_result and is_blocking:
-            record_result()
-
-    def _await_result(self, work: Any, record_result: Callable[[], None] | None) -> None:
-        if record_result:
-            self._results[id(work)] = (work, record_result)
-        # DDP and FSDP wait in C++, where we do not see it.
-        while len(self._results) > _MOST_RESULTS:
-            del self._results[next(iter(self._results))]
-
-    def failed(self, number: int) -> None:
-        with self._lock:
-            self._end(number, Ending.FAILED)
+                self._pending.end(launch, how)
 
     def waited(self, work: Any, failed: bool = False) -> None:
         with self._lock:
-            for number, call in self._pending.items():
-                if call.work is work:
-                    # On an accelerator, wait() only orders the streams.
-                    if failed or call.on_cpu or work.is_completed():
-                        self._end(number, Ending.FAILED if failed else Ending.DONE)
-                    break
-            result = self._results.pop(id(work), None)
-        if result and not failed:
-            result[1]()
+            self._pending.waited(work, failed)
+            self._queued.waited(work, failed)
 
-    def _end(self, number: int, how: Ending) -> None:
-        call = self._pending.pop(number, None)
-        if call is None:
-            return
-        self._write(Ended(number, how, (time.monotonic() - call.start) // 1e-4 / 10_000))
-        if how is Ending.DONE and self._pending:
-            for earlier, other in list(self._pending.items()):
-                if earlier < number and other.is_mute and other.on_cpu and other.group == call.group:
-                    self._end(earlier, Ending.UNSEEN)
-
-    def _poll(self) -> None:
-        for number, call in list(self._pending.items()):
-            if how := call.ending():
-                self._end(number, how)
-
-    def _report_longest_wait(self, now: float) -> None:
-        for number, call in itertools.islice(self._pending.items(), 1):
-            waited = now - call.start
-            if waited >= call.next_report:
-                call.next_report = 2 * waited
-                self._write(Waiting(number, round(waited, 2), round(time.time(), 3)))
+    def poll(self) -> None:
+        with self._lock:
+            self._pending.poll()
+            self._queued.poll()
+            self._pending.report_longest_wait()
+            self._queued.report_waits()
 
     def _watch(self, stopping: threading.Event) -> None:
-        progress, since, pause = None, time.monotonic(), _IDLE
+        self._since, pause = time.monotonic(), _IDLE
         while not stopping.wait(pause):
-            now = time.monotonic()
-            with self._lock:
-                if stopping.is_set():
-                    return
-                self._poll()
-                self._report_longest_wait(now)
-            earlier, progress = progress, (self._begun, self.session.writer.lines_written)
-            if progress != earlier:
-                since = now
-            elif now - since >= self.session.settings.stall_seconds:
-                since = math.inf  # Once for each standstill.
-                self._save_stacks(None)
-            pause = _BUSY if self._begun and 0 <= now - since < _BUSY_FOR else _IDLE
+            pause = self.look(stopping)
+
+    def look(self, stopping: threading.Event) -> float:
+        """One turn of the thread. Return the seconds until the next."""
+        now = time.monotonic()
+        with self._lock:
+            if stopping.is_set():
+                return 0.0
+            self.poll()
+        progress = self._begun, self._queued.ended, self.session.writer.lines_written
+        if progress != self._progress:
+            self._progress, self._since = progress, now
+        elif now - self._since >= self.session.settings.stall_seconds:
+            self._since = math.inf  # Once for each standstill.
+            self._save_stacks(None)
+        return _BUSY if self._begun and 0 <= now - self._since < _BUSY_FOR else _IDLE
 
     def _save_stacks(self, error: BaseException | None) -> None:
         writer, name = self.session.writer, stacks_name(self.session.writer.id)
@@ -237,8 +157,19 @@ class Watchdog:
             thread.join(2)
         # The thread enters torch only under this lock, so even one that is slow to end never does again.
         with self._lock:
-            self._poll()
-            self._pending, self._results = {}, {}
+            self._pending.poll()
+            self._queued.poll()
+        self._await_last_calls()
+        with self._lock:
+            self._pending.clear()
+            self._queued.clear()
+
+    def _await_last_calls(self) -> None:
+        """The CPU can run through a deadlock to the end of the script, so reaching it proves nothing."""
+        deadline = time.monotonic() + _LAST_CALLS
+        while self._queued and not captures.is_under_way and time.monotonic() < deadline:
+            time.sleep(_BUSY)
+            self.poll()
 
     def let_backend_settle(self) -> None:
         """Give gloo's threads the interpreter once more.

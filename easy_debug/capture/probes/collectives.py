@@ -5,71 +5,63 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-import zlib
 from collections import Counter
-from collections.abc import Callable
-from types import FrameType
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from msgspec import structs
 
 from easy_debug import config
-from easy_debug.adapters import registry
 from easy_debug.base.errors import EasyDebugError
-from easy_debug.base.selection import pack_numbers, selects
-from easy_debug.capture.probes import watched_models
-from easy_debug.capture.probes.c10d_ops import C10dOp, available_ops
+from easy_debug.base.selection import selects
+from easy_debug.capture.probes.c10d_groups import Group
+from easy_debug.capture.probes.c10d_ops import C10dOp, available_ops, work_of
+from easy_debug.capture.probes.collective_callers import Callers
+from easy_debug.capture.probes.collective_values import AwaitedResults, RecordResult, is_small, record_values
 from easy_debug.capture.probes.collective_watchdog import Watchdog
+from easy_debug.capture.probes.queued_calls import Kernel
 from easy_debug.capture.probes.watcher import Watcher
-from easy_debug.capture.recording import environment, failures, lifetime
-from easy_debug.capture.recording.recorder import Value
-from easy_debug.capture.recording.session import Session, wants
+from easy_debug.capture.recording import failures, lifetime
 from easy_debug.capture.runtime import autograd
 from easy_debug.capture.runtime.attachments import Attachments, OpObserver
 from easy_debug.capture.runtime.clock import Clock
-from easy_debug.capture.runtime.updates import callers
 from easy_debug.device import accelerator
 from easy_debug.ranks.job import job
-from easy_debug.schema.collectives import Call
+from easy_debug.schema.collectives import Call, Ending
 from easy_debug.schema.levels import Level, parse_level
-from easy_debug.schema.record import Record
-from easy_debug.schema.roles import Role
-from easy_debug.tensors.torch_tensors import dtype_name, is_ordinary
 
-_BACKWARD = "the backward pass"
-_FRAMES, _MOST_SHAPES = 3, 16
-# A call that sends and receives no more than this has its values recorded unasked.
-_MOST_ELEMENTS = 256
 _active: CollectiveWatcher | None = None
 
 
-class _Group(NamedTuple):
-    name: str
-    ranks: list[int]
-    members: str
-
-
-class _Launch(NamedTuple):
+@dataclass(slots=True)
+class _Launch:
     watchdog: Watchdog
-    id: int
-    tensor: torch.Tensor | None
+    call: Call
+    group: Group
+    kernel: Kernel | None
+    # Any of its tensors, unless they are on the CPU.
+    on_device: torch.Tensor | None
     is_blocking: bool
-    record_result: Callable[[], None] | None
+    is_functional: bool
+    record_result: RecordResult | None
+
+
+@dataclass
+class _Batch:
+    watchdog: Watchdog
+    kernel: Kernel
+    results: list[RecordResult] = field(default_factory=list)
 
 
 class _Observer(OpObserver):
     def __init__(self, watcher: CollectiveWatcher, op: C10dOp):
         self.what = op.name
         self.before = functools.partial(watcher.before, op)  # type: ignore[method-assign]
-
-    def after(self, token: _Launch, result: Any) -> None:
-        work = result[-1] if type(result) is tuple else result
-        token.watchdog.launched(token.id, work, token.tensor, token.is_blocking, token.record_result)
+        self.after = watcher.after  # type: ignore[method-assign,assignment]
 
     def failed(self, token: _Launch) -> None:
-        token.watchdog.failed(token.id)
+        token.watchdog.end(token.kernel or token.call.id, Ending.FAILED)
 
 
 class CollectiveWatcher(Watcher):
@@ -78,7 +70,9 @@ class CollectiveWatcher(Watcher):
         # Where values are recorded too.
         self.level: Level | None = None
         self._clock = Clock()
-        self._groups: weakref.WeakKeyDictionary[Any, _Group] = weakref.WeakKeyDictionary()
+        self._groups: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
+        self._batches: dict[Group, _Batch] = {}
+        self._callers, self._results = Callers(), AwaitedResults()
         self._numbers: Counter[Any] = Counter()
         self._watchdog: Watchdog | None = None
         # The step in which the settings were last looked at.
@@ -87,15 +81,32 @@ class CollectiveWatcher(Watcher):
         self._attachments.observe_ops("c10d", {name: _Observer(self, op) for name, op in available_ops().items()})
         # Gloo's sends and receives show as complete only to the one who waits for them.
         self._attachments.observe(dist.Work, "wait", after=self._waited, failed=self._wait_failed)
+        self._observe_groups()
+        begins, ends = self._callers.backward_begins, self._callers.backward_ends
+        self._attachments.observe(torch.autograd, autograd.RUN_BACKWARD, begins, ends, ends)
         self._attachments.listen(lifetime.exiting, "the log of collectives", self._at_exit)
+
+    def _observe_groups(self) -> None:
+        observe = functools.partial(self._attachments.observe, dist.ProcessGroup)
+        observe("_start_coalescing", after=self._batch_begins)
+        observe("_end_coalescing", after=self._batch_ends, failed=self._batch_failed)
+        if hasattr(dist.ProcessGroup, "abort"):
+            observe("abort", before=self._aborting)
 
     def close(self) -> None:
         global _active
         if _active is self:
             _active = None
-            self._attachments.close()
-            self._clock.close()
-            if self._watchdog:
+            try:
+                # First, while we are still told of graph captures.
+                if self._watchdog:
+                    self._watchdog.stop()
+            finally:
+                self._attachments.close()
+                self._clock.close()
+                self._results.clear()
+                self._batches.clear()
+            if self._watchdog:  # Another thread's call may have started it again.
                 self._watchdog.stop()
         super().close()
 
@@ -108,10 +119,36 @@ class CollectiveWatcher(Watcher):
     def _waited(self, result: Any, work: Any, *args: Any, **kwargs: Any) -> None:
         if self._watchdog and self._watchdog.session is lifetime.existing():
             self._watchdog.waited(work)
+            for record in self._results.take(work):
+                record()
 
     def _wait_failed(self, work: Any, *args: Any, **kwargs: Any) -> None:
         if self._watchdog and self._watchdog.session is lifetime.existing():
             self._watchdog.waited(work, failed=True)
+            self._results.take(work)
+
+    def _aborting(self, group: Any, *args: Any, **kwargs: Any) -> None:
+        if self._watchdog and self._watchdog.session is lifetime.existing():
+            self._watchdog.poll()
+        if known := self._groups.get(group):
+            known.note_abort()
+
+    def _batch_begins(self, result: Any, group: Any, *args: Any, **kwargs: Any) -> None:
+        self._group(group).is_coalescing = True
+
+    def _close_batch(self, group: Any) -> _Batch | None:
+        known = self._group(group)
+        known.is_coalescing = False
+        return self._batches.pop(known, None)
+
+    def _batch_ends(self, work: Any, group: Any, *args: Any, **kwargs: Any) -> None:
+        if batch := self._close_batch(group):
+            batch.watchdog.queued(batch.kernel, work)
+            self._await_results(work, batch.results)
+
+    def _batch_failed(self, group: Any, *args: Any, **kwargs: Any) -> None:
+        if batch := self._close_batch(group):
+            batch.watchdog.end(batch.kernel, Ending.FAILED)
 
     def open_log(self) -> Watchdog | None:
         step, watchdog = self._clock.now(), self._watchdog
@@ -128,125 +165,66 @@ class CollectiveWatcher(Watcher):
         self._settled_in = step if me.told_by == "group" else None
         return self._watchdog
 
-    def _group(self, boxed: Any) -> _Group:
-        group = dist.ProcessGroup.unbox(boxed)
-        known = self._groups.get(group)
-        if known is None:
-            ranks = dist.get_process_group_ranks(group)
-            known = self._groups[group] = _Group(group.group_name, ranks, pack_numbers(ranks))
-        return known
+    def _group(self, group: Any) -> Group:
+        return self._groups.get(group) or self._groups.setdefault(group, Group(group))
 
     def before(self, op: C10dOp, args: tuple[Any, ...]) -> _Launch | None:
         tensors = op.tensors(args, op.shared or 0)
         if tensors and tensors[0].is_meta:
             return None
-        group = self._group(op.argument(args, "process_group"))
+        process_group = op.group(args)
+        group = self._group(process_group)
+        on_device = tensors[0] if tensors and accelerator.holds(tensors[0]) else None
+        nccl = None
+        if on_device is not None and accelerator.has_streams(on_device):
+            nccl = group.nccl(process_group, on_device.device)
         call = Call(op=op.name, group=group.name, members=group.members, number=0, step=self._clock.now())
-        op.describe(call, args, group.ranks)
+        op.describe(call, args, group.ranks, tensors, has_tags=nccl is None)
         # Counted while paused too, or the ranks' numbers would part.
-        channel = group.name, group.members, (op.name, call.peer, call.tag) if call.is_point_to_point else None
+        channel = group.name, group.members, None if call.tag is None else (op.name, call.peer, call.tag)
         call.number = self._numbers[channel]
         self._numbers[channel] += 1
         watchdog = None if self._paused else self.open_log()
         if watchdog is None:
             return None
-        is_users = _add_caller(call, watchdog.session)
+        self._results.forget_newest()
+        origin = self._callers.describe(call, watchdog.session, sys._getframe(2))
         record_result = None
-        if self.level or (is_users and _is_small(op, args)):
-            record_result = _record_values(watchdog.session, self.level, op, call, args)
-        if op.shared is not None:
-            call.shapes = tuple([tuple(tensor.shape) for tensor in tensors[:_MOST_SHAPES]])
-            call.dtypes = tuple([dtype_name(tensor.dtype) for tensor in tensors[:_MOST_SHAPES]])
+        if self.level or (origin.is_users and is_small(op, args)):
+            record_result = record_values(watchdog.session, self.level, op, call, args)
+        # A call that goes into a CUDA graph does not run now.
+        if nccl is not None and not accelerator.is_capturing(on_device):
+            call.queued, call.batched = True, group.is_coalescing
+        kernel = watchdog.begin(call, nccl if call.queued else None, on_device)
         return _Launch(
-            watchdog, watchdog.begin(call), next(iter(tensors), None), op.is_blocking(args), record_result
+            watchdog, call, group, kernel, on_device, op.is_blocking(args), origin.is_functional, record_result
         )
 
+    def after(self, launch: _Launch, result: Any) -> None:
+        watchdog, kernel, work = launch.watchdog, launch.kernel, work_of(result)
+        results = [launch.record_result] if launch.record_result else []
+        if kernel is None:
+            watchdog.launched(launch.call.id, work, launch.on_device, launch.is_blocking)
+        elif launch.call.batched:
+            batch = self._batches.setdefault(launch.group, _Batch(watchdog, kernel))
+            # A call that failed has ended the kernel of those before it.
+            batch.kernel = kernel
+            batch.results += results
+            return
+        elif work is None and not launch.is_blocking:
+            watchdog.end(kernel, Ending.UNSEEN)
+        else:
+            watchdog.queued(kernel, work, launch.is_functional)
+        if results and (work is not None or launch.is_blocking):
+            self._await_results(work, results, launch.is_functional)
 
-def _is_small(op: C10dOp, args: tuple[Any, ...]) -> bool:
-    tensors = [*op.tensors(args, op.sent), *op.tensors(args, op.received)]
-    # Bytes are a pickle, or a random generator's state.
-    is_readable = all(is_ordinary(each) and each.dtype is not torch.uint8 for each in tensors)
-    return (
-        is_readable
-        and 0 < sum(each.numel() for each in tensors) <= 2 * _MOST_ELEMENTS
-        and not (tensors and accelerator.is_capturing(tensors[0]))
-    )
-
-
-def _record_values(
-    session: Session, level: Level | None, op: C10dOp, call: Call, args: tuple[Any, ...]
-) -> Callable[[], None] | None:
-    """Record what goes in, and return what records what comes out. Without a level, the user did not ask for it."""
-    if not (wants(session.settings, session.me, call.step) and session.settings.wants_name(op.name)):
-        return None
-    if level and op.reduces and call.reduce is None:
-        failures.warn_once(
-            "reduce", "this torch does not say how a collective reduces; checking sums needs a newer one"
-        )
-    sent, received = op.tensors(args, op.sent), op.tensors(args, op.received)
-    template = Record(
-        step=call.step,
-        role=Role.COLLECTIVE,
-        name=op.name,
-        source=call.source,
-        level=level or Level.TENSOR,
-        extra=level is None,
-        incidental=level is None,
-        number=call.number,
-        group=call.group,
-        members=call.members,
-        root=call.root,
-        peer=call.peer,
-        tag=call.tag,
-        reduce=call.reduce,
-        by=call.by,
-        strided=not all(tensor.is_sparse or tensor.is_contiguous() for tensor in (*sent, *received)),
-        leaves=[],
-    )
-
-    if level is None:
-        template.source, template.source_variant = session.source(environment.model_frame(sys._getframe()))
-        template.callers = f"{zlib.crc32(' '.join(frame.f_code.co_name for frame in callers()).encode()):08x}"
-
-    def record(side: str, tensors: list[torch.Tensor]) -> None:
-        if tensors:
-            values = [Value(f"{side}.{number}", tensor) for number, tensor in enumerate(tensors)]
-            session.recorder.put(session.recorder.capture(structs.replace(template, leaves=[]), values))
-
-    is_root = call.root == session.me.rank
-    if is_root or not op.only_root_sends:
-        record("in", sent)
-    return functools.partial(record, "out", received) if is_root or not op.only_root_receives else None
-
-
-@functools.cache
-def _caller_label(path: str) -> str | None:
-    return registry.caller_label(path) or (_BACKWARD if "/autograd/" in path else None)
-
-
-def _add_caller(call: Call, session: Session) -> bool:
-    """Add the user's innermost frames, and the part of torch that made the call for them.
-
-    Return whether the tensors are the user's own, and not those in which torch sends an object.
-    """
-    frame: FrameType | None = sys._getframe(3)
-    user, sends_object = environment.user_frame(frame), False
-    while frame is not None and frame is not user and call.module is None:
-        if label := _caller_label(frame.f_code.co_filename):
-            call.by = call.by or label
-            module = registry.calling_module(frame)
-            call.module = None if module is None else watched_models.name_of(module)
-        sends_object = sends_object or "_object" in frame.f_code.co_name
-        frame = frame.f_back
-    stack: list[str] = []
-    while user is not None and len(stack) < _FRAMES:
-        stack.append(session.source(user).label or "")
-        user = environment.user_frame(user.f_back)
-    if stack:
-        call.stack, call.source = tuple(stack), stack[0]
-    else:  # Autograd's own thread has no frames.
-        call.by = call.by or _BACKWARD
-    return call.by is None and not sends_object and not autograd.is_recomputing()
+    def _await_results(self, work: Any, results: list[RecordResult], is_functional: bool = False) -> None:
+        """Without a work, the current stream is already behind the call."""
+        if work is None:
+            for record in results:
+                record()
+        elif results:
+            self._results.add(work, results, is_functional)
 
 
 def start_watching() -> CollectiveWatcher:

@@ -36,9 +36,14 @@ class Attachments:
         self._undo.append(listeners.add(functools.partial(guarded, what, action)))
 
     def observe(
-        self, owner: Any, name: str, after: Callable[..., object], failed: Callable[..., object] | None = None
+        self,
+        owner: Any,
+        name: str,
+        before: Callable[..., object] | None = None,
+        after: Callable[..., object] | None = None,
+        failed: Callable[..., object] | None = None,
     ) -> None:
-        self._undo.append(patches.observe(owner, name, after=after, failed=failed).undo)
+        self._undo.append(patches.observe(owner, name, before, after, failed).undo)
 
     def observe_ops(self, namespace: str, observers: dict[str, OpObserver]) -> None:
         """See each call of these ops, on any device and from any caller, C++ included."""

@@ -43,6 +43,8 @@ def _calls_at(evidence: facts.CallsAt, subject: Subject) -> list[str]:
 def _whereabouts(rank: facts.Whereabouts) -> str:
     if rank.end and rank.end.exception is not None:
         return f"raised {rank.end.exception} at {rank.end.source}"
+    if rank.held and not rank.has_ended:
+        return f"has launched {rank.held.describe()}, step {rank.held.step}, but its device has not come to it"
     if rank.end and rank.has_ended:
         state = "ended" if rank.end.step is None else f"ended at step {rank.end.step}"
     else:
