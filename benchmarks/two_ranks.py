@@ -1,5 +1,6 @@
 """What `watch_collectives` costs. Runs under torchrun, and rank 0 reports."""
 
+import functools
 import os
 import statistics
 from collections.abc import Callable
@@ -28,10 +29,18 @@ def both_ways(work: Callable[[], object], rounds: int, calls: int) -> list[tuple
 
 
 # A group of one, on one rank: with peers, the wait for them would drown what we add.
-alone, x = dist.new_group([0]), torch.ones(4)
-if dist.get_rank() == 0:
-    added = statistics.median(a - b for a, b in both_ways(lambda: dist.all_reduce(x, group=alone), 15, 500))
-    show("`watch_collectives`, added to each collective", f"{added * 1e6:.0f} µs", "50 µs")
+alone = dist.new_group([0])
+for kind, size, target in (
+    ("a call that is only logged", 1024, "60 µs"),
+    ("a small call, with its values", 4, ""),
+):
+    if dist.get_rank() == 0:
+        pairs = both_ways(functools.partial(dist.all_reduce, torch.ones(size), group=alone), 15, 500)
+        added, plain = statistics.median(a - b for a, b in pairs), statistics.median(b for _, b in pairs)
+        note = f"the call itself takes {plain * 1e6:.0f} µs"
+        show(f"`watch_collectives`, added to {kind}", f"{added * 1e6:.0f} µs", target, note)
+# Until then the other rank would compute beside the one that measures.
+dist.barrier()
 
 sharded = gpt(SMALL)
 for part in (*sharded[1:-2], sharded):

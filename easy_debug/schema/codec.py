@@ -119,15 +119,15 @@ def decode_leaves(text: str) -> list[Leaf]:
 
 
 def encode_log_line(line: LogLine) -> bytes:
+    if isinstance(line, Call):
+        return encode(line)
+    if isinstance(line, Ended):
+        return encode({line.how: line.id, "waited": line.waited})
     if isinstance(line, Started):
         return encode({"started": line.id})
-    if isinstance(line, Ended):
-        return encode({line.how.value: line.id, "waited": line.waited})
     if isinstance(line, Waiting):
         return encode({"waiting": line.id, "waited": line.waited, "time": line.time})
-    if isinstance(line, Stalled):
-        return encode({"stalled": line.source})
-    return encode(line)
+    return encode({"stalled": line.source})
 
 
 def decode_log_line(data: bytes) -> LogLine | None:

@@ -53,7 +53,9 @@ class C10dOp:
     ) -> None:
         """Fill in a call's types, peer, tag, root and reduction. `ranks` are the group's."""
         positions = self.positions
-        if self.shared is not None:
+        if self.shared is not None and len(shared) == 1:
+            call.shapes, call.dtypes = (tuple(shared[0].shape),), (dtype_name(shared[0].dtype),)
+        elif self.shared is not None:
             call.shapes = tuple([tuple(tensor.shape) for tensor in shared[:_MOST_SHAPES]])
             call.dtypes = tuple([dtype_name(tensor.dtype) for tensor in shared[:_MOST_SHAPES]])
         if "tag" in positions:
@@ -113,6 +115,8 @@ def work_of(result: Any) -> Any:
 def _flat(argument: Any) -> list[torch.Tensor]:
     if isinstance(argument, torch.Tensor):
         return [argument]
+    if not argument or isinstance(argument[0], torch.Tensor):
+        return argument
     return [tensor for part in argument for tensor in _flat(part)]
 
 

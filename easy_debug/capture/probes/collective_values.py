@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 import weakref
 import zlib
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from easy_debug.capture.probes.c10d_ops import C10dOp
 from easy_debug.capture.recording import environment, failures
 from easy_debug.capture.recording.recorder import Value
 from easy_debug.capture.recording.session import Session, wants
-from easy_debug.capture.runtime.updates import callers
 from easy_debug.device import accelerator
 from easy_debug.schema.collectives import Call
 from easy_debug.schema.levels import Level
@@ -27,27 +26,35 @@ from easy_debug.tensors.torch_tensors import is_ordinary
 
 # A call that sends and receives no more than this has its values recorded unasked.
 _MOST_ELEMENTS = 256
+# Every digest of callers begins with these, so that runs of all releases pair.
+_FIRST_CALLERS = ("<genexpr>", "_record_values", "before", "guarded", "_kernel")
 
 RecordResult = Callable[[], None]
 
 
-def is_small(op: C10dOp, args: tuple[Any, ...]) -> bool:
-    tensors = op.tensors(args, op.sent)
-    if op.received == op.sent:
-        size = 2 * sum([each.numel() for each in tensors])
-    else:
-        tensors = [*tensors, *op.tensors(args, op.received)]
-        size = sum([each.numel() for each in tensors])
+def is_small(op: C10dOp, args: tuple[Any, ...], shared: list[torch.Tensor]) -> bool:
+    """`shared` are the tensors of the argument that is logged. One of them mostly tells."""
+    if op.shared is not None and shared and shared[0].numel() > 2 * _MOST_ELEMENTS:
+        return False
+    tensors = [*op.tensors(args, op.sent), *op.tensors(args, op.received)]
     return (
-        0 < size <= 2 * _MOST_ELEMENTS
+        0 < sum([each.numel() for each in tensors]) <= 2 * _MOST_ELEMENTS
         # Bytes are a pickle, or a random generator's state.
-        and all(is_ordinary(each) and each.dtype is not torch.uint8 for each in tensors)
+        and all([is_ordinary(each) and each.dtype is not torch.uint8 for each in tensors])
         and not accelerator.is_capturing(tensors[0])
     )
 
 
+def _callers_digest(kernel: FrameType) -> str:
+    names, frame = [*_FIRST_CALLERS], kernel.f_back
+    while frame is not None:
+        names.append(frame.f_code.co_name)
+        frame = frame.f_back
+    return f"{zlib.crc32(' '.join(names).encode()):08x}"
+
+
 def record_values(
-    session: Session, level: Level | None, op: C10dOp, call: Call, args: tuple[Any, ...]
+    session: Session, level: Level | None, op: C10dOp, call: Call, args: tuple[Any, ...], frame: FrameType
 ) -> RecordResult | None:
     """Record what goes in, and return what records what comes out. Without a level, the user did not ask for it."""
     if not (wants(session.settings, session.me, call.step) and session.settings.wants_name(op.name)):
@@ -78,8 +85,8 @@ def record_values(
     )
 
     if level is None:
-        template.source, template.source_variant = session.source(environment.model_frame(sys._getframe()))
-        template.callers = f"{zlib.crc32(' '.join(frame.f_code.co_name for frame in callers()).encode()):08x}"
+        template.source, template.source_variant = session.source(environment.model_frame(frame))
+        template.callers = _callers_digest(frame)
 
     def record(side: str, tensors: list[torch.Tensor]) -> None:
         if tensors:
@@ -111,7 +118,8 @@ class AwaitedResults:
 
     def forget_newest(self) -> None:
         """Call this once the thread's last call has returned."""
-        self._newest.pop(threading.get_ident(), None)
+        if self._newest:
+            self._newest.pop(threading.get_ident(), None)
 
     def clear(self) -> None:
         self._by_work.clear()

@@ -188,10 +188,11 @@ class CollectiveWatcher(Watcher):
         if watchdog is None:
             return None
         self._results.forget_newest()
-        origin = self._callers.describe(call, watchdog.session, sys._getframe(2))
+        frame = sys._getframe(2)
+        origin = self._callers.describe(call, watchdog.session, frame)
         record_result = None
-        if self.level or (origin.is_users and is_small(op, args)):
-            record_result = record_values(watchdog.session, self.level, op, call, args)
+        if self.level or (origin.is_users and is_small(op, args, tensors)):
+            record_result = record_values(watchdog.session, self.level, op, call, args, frame)
         # A call that goes into a CUDA graph does not run now.
         if nccl is not None and not accelerator.is_capturing(on_device):
             call.queued, call.batched = True, group.is_coalescing

@@ -104,7 +104,7 @@ class PendingCalls:
                     self.end(earlier, Ending.UNSEEN)
 
     def poll(self) -> None:
-        for number, call in list(self._pending.items()):
+        for number, call in list(self._pending.items()) if self._pending else ():
             if how := call.ending():
                 self.end(number, how)
 
