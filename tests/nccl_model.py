@@ -19,6 +19,7 @@ What it takes from torch's source:
 import contextlib
 import math
 import shutil
+import sys
 import threading
 import warnings
 from collections import Counter
@@ -38,6 +39,7 @@ from easy_debug.analysis.matching import collectives as matching
 from easy_debug.capture.probes import collective_watchdog, pending_calls, queued_calls
 from easy_debug.capture.recording import environment, lifetime
 from easy_debug.device import accelerator
+from easy_debug.ranks import identity
 
 NEVER = math.inf
 # Seconds that a launch takes on the CPU, and a kernel once all have come to it.
@@ -371,6 +373,7 @@ class WatchedRank(Rank):
     @contextlib.contextmanager
     def process(self):
         with contextlib.ExitStack() as stack:
+            stack.enter_context(forgetting_the_group())
             dist.init_process_group("fake", store=dist.HashStore(), rank=self.rank, world_size=self.world)
             stack.callback(dist.destroy_process_group)
             self._groups = {group: dist.new_group(ranks_of(group)) for group in self.job.groups}
@@ -389,6 +392,13 @@ class WatchedRank(Rank):
             self.folder = stack.enter_context(recording(self.job.name, self.rank, self.world, strict=1))
             self.watcher = stack.enter_context(ed.watch_collectives(level=self.job.level))
             yield
+
+
+@contextlib.contextmanager
+def forgetting_the_group():
+    """A process keeps its rank, and torch its hook for exceptions, after the group is gone."""
+    with mock.patch.object(identity, "_last_group", None), mock.patch.object(sys, "excepthook", sys.excepthook):
+        yield
 
 
 def clock_at(now, sleep=None):

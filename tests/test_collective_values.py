@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from launching import until
+from nccl_model import forgetting_the_group
 from recording import recording
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -12,9 +13,10 @@ import easy_debug as ed
 
 @pytest.fixture
 def group():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield dist.group.WORLD
-    dist.destroy_process_group()
+    with forgetting_the_group():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        yield dist.group.WORLD
+        dist.destroy_process_group()
 
 
 def test_outputs_of_functional_collectives_go_when_the_job_drops_them(group):
