@@ -18,7 +18,13 @@ from easy_debug.base.selection import selects
 from easy_debug.capture.probes.c10d_groups import Group
 from easy_debug.capture.probes.c10d_ops import C10dOp, available_ops, work_of
 from easy_debug.capture.probes.collective_callers import Callers
-from easy_debug.capture.probes.collective_values import AwaitedResults, RecordResult, is_small, record_values
+from easy_debug.capture.probes.collective_values import (
+    AwaitedResults,
+    RecordResult,
+    is_small,
+    record_values,
+    wants_values,
+)
 from easy_debug.capture.probes.collective_watchdog import Watchdog
 from easy_debug.capture.probes.queued_calls import Kernel
 from easy_debug.capture.probes.watcher import Watcher
@@ -191,7 +197,9 @@ class CollectiveWatcher(Watcher):
         frame = sys._getframe(2)
         origin = self._callers.describe(call, watchdog.session, frame)
         record_result = None
-        if self.level or (origin.is_users and is_small(op, args, tensors)):
+        if self.level or (
+            origin.is_users and is_small(op, args, tensors) and wants_values(watchdog.session, call.step)
+        ):
             record_result = record_values(watchdog.session, self.level, op, call, args, frame)
         # A call that goes into a CUDA graph does not run now.
         if nccl is not None and not accelerator.is_capturing(on_device):
@@ -246,7 +254,7 @@ def watch_collectives(*, level: str | None = None) -> Watcher:
     if not dist.is_available():
         raise EasyDebugError("this build of torch has no torch.distributed, so there are no collectives to watch")
     watcher = start_watching()
-    if chosen not in (None, Level.STATS):
+    if chosen not in (None, Level.STATS, Level.AUTO):
         watcher.level = chosen
     # So that a rank which never makes a call has a log that says so.
     if job.who().world_size != 1:
