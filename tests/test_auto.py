@@ -276,6 +276,24 @@ def test_later_losses_are_judged_while_runs_are_identical_and_else_must_stay_nea
     assert report.verdict == "inconclusive" and "step 5" in str(report)
 
 
+def test_weights_that_drift_unseen_are_no_fault_and_no_pass(monkeypatch):
+    monkeypatch.setattr(schedule, "_FULL_EVERY", 4)
+
+    class Drifts(Auto):
+        steps, noise, moved = 5, 0.0, 0.0
+
+        def loss(self, step, micro=0):
+            return super().loss(step) * (1 + self.noise)
+
+        def before(self, step):
+            self.weights[0].data.mul_(1 + self.moved * (step == 3))
+
+    baseline = Drifts().record()
+    assert ed.compare_runs(Drifts(moved=0.01).record(), baseline).verdict == "different"
+    assert ed.compare_runs(Drifts(noise=3e-7).record(), baseline).verdict == "close"
+    assert ed.compare_runs(Drifts(noise=3e-7, moved=0.01).record(), baseline).verdict == "inconclusive"
+
+
 @pytest.fixture
 def short(monkeypatch):
     """Three steps last, and six to eight are recent."""
