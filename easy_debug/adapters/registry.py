@@ -60,7 +60,8 @@ class Question:
         return self.all(*arguments, each_is_many=True)
 
     def first(self, *arguments: Any) -> Any:
-        return next(iter(self.all(*arguments)), None) if self._asked else None
+        answers = self.all(*arguments) if self._asked else None
+        return answers[0] if answers else None
 
 
 def local_part(tensor: Any) -> tuple[Any, Layout | None]:

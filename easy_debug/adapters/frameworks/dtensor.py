@@ -28,17 +28,8 @@ class Dtensor(Adapter):
             return tensor.trigger_wait(), None
         if not is_dtensor(tensor):
             return None
-        mesh = tensor.device_mesh
-        coordinate = mesh.get_coordinate()
-        layout = MeshShard(
-            shape=tuple(tensor.shape),
-            placements=tuple(map(_placement, tensor.placements)),
-            mesh=tuple(mesh.shape),
-            ranks=_packed_ranks(mesh),
-            coordinate=None if coordinate is None else tuple(coordinate),
-            axes=tuple(mesh.mesh_dim_names or ()),
-        )
-        return tensor._local_tensor, layout
+        placements = tuple(map(_placement, tensor.placements))
+        return tensor._local_tensor, _layout(tensor.device_mesh, tuple(tensor.shape), placements)
 
     def gathered(self, tensor: Any) -> Any:
         return tensor.full_tensor() if is_dtensor(tensor) else None
@@ -66,10 +57,18 @@ def _placement(placement: Any) -> str:
     return Placement(op=placement.reduce_op if placement.is_partial() else None).text()
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=1024)
 @unobserved
-def _packed_ranks(mesh: Any) -> str:
-    return pack_numbers(mesh.mesh.flatten().tolist())
+def _layout(mesh: Any, shape: tuple[int, ...], placements: tuple[str, ...]) -> MeshShard:
+    coordinate = mesh.get_coordinate()
+    return MeshShard(
+        shape=shape,
+        placements=placements,
+        mesh=tuple(mesh.shape),
+        ranks=pack_numbers(mesh.mesh.flatten().tolist()),
+        coordinate=None if coordinate is None else tuple(coordinate),
+        axes=tuple(mesh.mesh_dim_names or ()),
+    )
 
 
 @functools.lru_cache(maxsize=64)

@@ -73,6 +73,10 @@ class ModelState:
         self._generators: dict[str, torch.Tensor] = {}
         self._weights: dict[str, Record] = {}
 
+    @property
+    def has_looked(self) -> bool:
+        return bool(self._kinds)
+
     def full_name(self, name: str) -> str:
         return join(self.prefix, name)
 

@@ -149,7 +149,7 @@ class ModelWatcher(Watcher):
         if not self._step.has_run and hidden_by_compile.was_traced(self.sites):
             hidden_by_compile.mark_model(self._class_name)
         elif self._records.session is lifetime.existing():
-            self._step.tell_facts()
+            self._step.tell_facts(at_end=True)
         hidden_by_compile.mark_compiled_optimizers(self._class_name, self.clock.optimizers)
 
     def _on_backward(self, backward: shared_patches.Backward) -> None:

@@ -141,6 +141,9 @@ class StepRecords:
         return self.session.optimizers[optimizer]
 
     def _level_of(self, role: Role) -> Level:
+        # Sketches serve to compare runs, which takes all of a step.
+        if self.is_light and (role.traits.of_parameter or role is Role.BUFFER) and role is not Role.RESULT:
+            return Level.STATS
         if role is Role.OPTIMIZER_STATE and not (self.phases.are_named and self._level is Level.TENSOR):
             return Level.FINGERPRINT
         return Level.FINGERPRINT if role.traits.is_term else self._level

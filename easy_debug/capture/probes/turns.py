@@ -24,6 +24,10 @@ class Turns:
     def fit(self, parameters: int) -> None:
         self._round = min(max(1 << (parameters // _ARRIVALS).bit_length() >> 1, _STAY), _LONGEST_ROUND)
 
+    @property
+    def begins_round(self) -> bool:
+        return not self._turn % _LONGEST_ROUND
+
     def advance(self) -> None:
         self._turn += 1
 

@@ -46,6 +46,7 @@ class WatchedStep:
         # Its forward passes, by whether they evaluate and whether they generate.
         self.passes: Counter[tuple[bool, bool]] = Counter()
         self.backward_passes = 0
+        self._looks_again = True
         self.after_first_pass: Callable[[StepRecords, bool], object] | None = None
         # For which of training and evaluation the state is recorded.
         self.state_recorded: set[bool] = set()
@@ -72,8 +73,14 @@ class WatchedStep:
             return None
         if not self.records.is_light:
             producers.begin_step(self, self.model(), self.records.session.writer.id)
-        self.sites.update(tree := self.tree())
-        self.records.fit(tree.parameters())
+        tree = self.tree()
+        # Most light steps take the model for what it was.
+        self._looks_again = (
+            not (self.records.is_light and self.state.has_looked) or self.records.turns.begins_round
+        )
+        if self._looks_again:
+            self.sites.update(tree)
+            self.records.fit(tree.parameters())
         return tree
 
     def is_on(self, step: int, is_eval: bool | None = None, is_called: bool = True) -> bool:
@@ -106,7 +113,8 @@ class WatchedStep:
         tree, template = tree or self.tree(), self.records.new(Role.PARAM)
         template.is_eval, template.incidental = is_eval, is_incidental
         template.extra = is_incidental and self._has_trained
-        self.state.look(tree)
+        if self._looks_again:
+            self.state.look(tree)
         self.tell_facts()
         self.state.record(tree, template)
         if not is_eval:
@@ -117,9 +125,9 @@ class WatchedStep:
         if is_first and self.after_first_pass is not None:
             self.after_first_pass(self.records, torch.is_grad_enabled())
 
-    def tell_facts(self) -> None:
+    def tell_facts(self, at_end: bool = False) -> None:
         session = self.records.session
-        if session is None:
+        if session is None or not (self._looks_again or at_end):
             return
         facts = structs.replace(
             self.state.facts, data_only=watched_models.are_data_parallel(), step_offset=job.step_offset

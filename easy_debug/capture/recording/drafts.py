@@ -199,18 +199,17 @@ class Drafter:
         if record.level is not Level.FINGERPRINT:
             found = self._common.whole(path, tensor, None if record.role.traits.freeform else self._measured.stats)
         else:
-            # A shard's sketch has the signs of its place in the whole.
-            found = None if layout else self._common.fingerprint(path, tensor, exact, record.role in _SUPPLEMENTS)
+            found = self._common.fingerprint(path, tensor, layout, exact, record.role in _SUPPLEMENTS)
         if found is None:
             return False
-        leaf, dense = found
+        leaf, dense, owner = found
         leaf.layout = layout
         _add_digest_if_dropped(record, leaf, dense)
         _add_samples(record, leaf, dense)
         record.leaves.append(leaf)
         if record.level is Level.TENSOR:
-            draft.tensors.append(found)
-            draft.owners.append(tensor.untyped_storage())
+            draft.tensors.append((leaf, dense))
+            draft.owners.append(owner)
         return True
 
     def _add_on_cpu(self, draft: Draft, path: str, content: Any, tensor: Any = None, exact: bool = True) -> None:

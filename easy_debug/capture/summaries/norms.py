@@ -19,7 +19,7 @@ from easy_debug.device.transfer import Pending
 from easy_debug.tensors import torch_tensors
 
 # NumPy is quicker on smaller tensors, and torch's threads on larger.
-_FOR_NUMPY = 1 << 20
+_FOR_NUMPY = 1 << 17
 _MEASURED = (torch.float32, torch.float64, *kernels.HALF)
 
 
@@ -32,6 +32,21 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor | None:
         return None
     torch_tensors.refuse_unless_readable(plain)
     return plain
+
+
+@unobserved
+def _squares(tensor: torch.Tensor) -> float:
+    line = tensor.view(-1)
+    return line.dot(line).item()
+
+
+def _common_size(tensor: torch.Tensor) -> float | None:
+    found = elements(local_part(tensor)[0])
+    if found is None:
+        return None
+    wide, flat = found.in_float32()
+    squares = float(np.vdot(flat, flat)) if flat.size <= _FOR_NUMPY else _squares(wide)
+    return None if squares == math.inf else math.sqrt(squares / flat.size)
 
 
 @unobserved
@@ -70,13 +85,8 @@ class Norms:
         """Take tensors with their columns. Those on an accelerator are measured by one kernel for each dtype."""
         batches: dict[Any, list[tuple[int, torch.Tensor]]] = {}
         for column, tensor in tensors:
-            flat = None if accelerator.holds(tensor) else elements(tensor)
-            if (
-                flat is not None
-                and flat.size <= _FOR_NUMPY
-                and (squares := float(np.vdot(flat, flat))) != math.inf
-            ):
-                _keep_largest(self.sizes, column, math.sqrt(squares / flat.size) / scale)
+            if (size := None if accelerator.holds(tensor) else _common_size(tensor)) is not None:
+                _keep_largest(self.sizes, column, size / scale)
             elif (plain := _plain(tensor)) is None:
                 continue
             elif accelerator.holds(plain):
