@@ -338,6 +338,7 @@ class WatchedRank(Rank):
             Event=Event,
             CUDAGraph=Graph,
             current_stream=lambda device=None: Stream() if device is None else self.stream,
+            stream=contextlib.nullcontext,
             is_current_stream_capturing=lambda: self._is_capturing,
         )
 

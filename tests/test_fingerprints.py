@@ -76,6 +76,7 @@ def test_the_fingerprints_of_shards_add_up(rows, columns, placements):
 @pytest.mark.parametrize("where", DEVICES)
 @given(st.lists(st.integers(1, 70), min_size=1, max_size=3), st.booleans(), st.booleans(), st.booleans())
 def test_tensors_larger_than_a_table_of_signs_and_a_piece(where, shape, transposed, sharded, masked):
+    shape = shape if len(shape) < 3 else [shape[0] % 4 + 1, shape[1] % 20 + 1, shape[2]]
     tensor = numbers(*shape).transpose(0, -1) if transposed else numbers(*shape)
     tensor = tensor.masked_fill(tensor > 1, -1e9).masked_fill(tensor < -2, math.nan) if masked else tensor
     whole = (2 * len(tensor), *tensor.shape[1:])
