@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from gpt import GPT2, SMALL, gpt, trainer
-from timing import ratio, recording, show
+from timing import AUTO_ROUNDS, ratio, recording, show
 
 import easy_debug as ed
 from easy_debug import easy_dump
@@ -33,12 +33,12 @@ def dumps() -> None:
             calls=20_000,
         )
     numbers = itertools.count()
-    for name, elements, calls in (("1 KiB", 256, 300), ("16 MiB", 4 << 20, 4)):
+    for name, elements, calls, target in (("1 KiB", 256, 300, 0.9), ("16 MiB", 4 << 20, 4, 1)):
         x = torch.randn(elements)
         with recording("dumps") as folder:
             ratio(
                 f"`easy_dump` of {name}, against `torch.save`",
-                1,
+                target,
                 lambda: easy_dump(x, "x"),
                 lambda: torch.save(x, f"dumps/{next(numbers)}.pt"),
                 15,
@@ -58,28 +58,36 @@ def dumps() -> None:
     )
 
 
-def _watched(name: str, target: float | None, size: tuple[int, ...], device: str, **options: Any) -> None:
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+def _watched(
+    name: str,
+    target: float | None,
+    size: tuple[int, ...] = SMALL,
+    device: str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    **options: Any,
+) -> None:
     plain, model = (gpt(size).to(device, dtype) for _ in range(2))
     optimizer, step = trainer(model, size, device)
-    with recording("watched", keep_steps=2, strict=1) as folder, ed.watch(model, optimizer, **options):
-        ratio(name, target, step, trainer(plain, size, device)[1], 25)
+    is_auto = options.get("level") == "auto"
+    with (
+        recording("watched", strict=1, **({} if is_auto else {"keep_steps": 2})) as folder,
+        ed.watch(model, optimizer, **options),
+    ):
+        ratio(name, target, step, trainer(plain, size, device)[1], *(AUTO_ROUNDS if is_auto else (25, 1)))
     shutil.rmtree(folder, ignore_errors=True)
 
 
 def watch() -> None:
+    _watched("Step at `auto`, after the first two", 1.15, level="auto")
+    _watched("The same in bfloat16", None, dtype=torch.bfloat16, level="auto")
+    _watched("Step with all phases, the default, at `fingerprint`", 1.45, level="fingerprint")
+    _watched("The same in bfloat16", 1.45, dtype=torch.bfloat16, level="fingerprint")
+    for level, target in (("stats", None), ("tensor", 2.0)):
+        _watched(f"Step with all phases at `{level}`", target, level=level)
     for level, target in (("fingerprint", 1.2), ("stats", 1.25), ("tensor", 1.8)):
-        _watched(
-            f"Step with every module's output and gradient, at `{level}`",
-            target,
-            SMALL,
-            "cpu",
-            level=level,
-            phases=ACTIVATIONS,
-        )
-    for level, target in (("fingerprint", 1.8), ("stats", None), ("tensor", 2.0)):
-        _watched(f"Step with all phases, the default, at `{level}`", target, SMALL, "cpu", level=level)
-    _watched("Step that the filters skip", 1.03, SMALL, "cpu", steps=10**6)
+        name = f"Step with every module's output and gradient, at `{level}`"
+        _watched(name, target, level=level, phases=ACTIVATIONS)
+    _watched("Step that the filters skip", 1.03, steps=10**6)
 
 
 def ops() -> None:
@@ -177,15 +185,13 @@ def collectives() -> None:
 
 
 def gpu() -> None:
-    name = "Step with every module's output and gradient at `fingerprint`, GPT-2 124M, bfloat16, 32 × 1024"
-    if torch.cuda.is_available():
-        _watched(
-            f"{name}, on {torch.cuda.get_device_name()}",
-            1.15,
-            GPT2,
-            "cuda",
-            level="fingerprint",
-            phases=ACTIVATIONS,
-        )
-    else:
-        show(name, "not measured", "1.15×", "no GPU")
+    for what, target, options in (
+        ("`auto`", 1.03, {"level": "auto"}),
+        ("`fingerprint`", 1.15, {"level": "fingerprint"}),
+        ("`fingerprint`, outputs and their gradients only", 1.15, {"level": "fingerprint", "phases": ACTIVATIONS}),
+    ):
+        name = f"GPU step, GPT-2 124M, bfloat16, 32 × 1024, at {what}"
+        if torch.cuda.is_available():
+            _watched(f"{name}, on {torch.cuda.get_device_name()}", target, GPT2, "cuda", torch.bfloat16, **options)
+        else:
+            show(name, "not measured", f"{target}×", "no GPU")

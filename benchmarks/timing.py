@@ -15,6 +15,8 @@ from unittest import mock
 import easy_debug as ed
 
 Work = Callable[[], Any]
+# Rounds, and steps in each. At level auto, each parameter has its turn once in 16 steps.
+AUTO_ROUNDS = 7, 16
 
 
 def seconds(work: Work, calls: int = 1) -> float:

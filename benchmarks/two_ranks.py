@@ -1,14 +1,16 @@
-"""What `watch_collectives` costs. Runs under torchrun, and rank 0 reports."""
+"""What recording costs on two ranks. Runs under torchrun, and rank 0 reports."""
 
+import contextlib
 import functools
 import os
 import statistics
+import sys
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from gpt import SMALL, gpt, trainer
-from timing import seconds, show
+from timing import AUTO_ROUNDS, ratio, recording, seconds, show
 from torch.distributed.fsdp import fully_shard
 
 import easy_debug as ed
@@ -42,11 +44,32 @@ for kind, size, target in (
 # Until then the other rank would compute beside the one that measures.
 dist.barrier()
 
-sharded = gpt(SMALL)
-for part in (*sharded[1:-2], sharded):
-    fully_shard(part)
-for name, model in (("DDP", torch.nn.parallel.DistributedDataParallel(gpt(SMALL))), ("FSDP2", sharded)):
+
+def sharded() -> torch.nn.Module:
+    model = gpt(SMALL)
+    for part in (*model[1:-2], model):
+        fully_shard(part)
+    return model
+
+
+for name, model in (("DDP", torch.nn.parallel.DistributedDataParallel(gpt(SMALL))), ("FSDP2", sharded())):
     figure = statistics.median(a / b for a, b in both_ways(trainer(model, SMALL)[1], 21, 2))
     if dist.get_rank() == 0:
         show(f"{name} step with `watch_collectives`, 2 ranks", f"{figure:.2f}×", "1.03×")
+
+for level, target, rounds in (("auto", None, AUTO_ROUNDS), ("fingerprint", 1.45, (25, 1))):
+    model = sharded()
+    optimizer, step = trainer(model, SMALL)
+    with (
+        recording(level, strict=1),
+        ed.watch(model, optimizer, level=level),
+        contextlib.redirect_stdout(None if dist.get_rank() else sys.stdout),
+    ):
+        ratio(
+            f"FSDP2 step with all phases at `{level}`, 2 ranks",
+            target,
+            step,
+            trainer(sharded(), SMALL)[1],
+            *rounds,
+        )
 dist.destroy_process_group()

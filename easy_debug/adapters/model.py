@@ -124,12 +124,16 @@ class ModelTree:
         return self._ask_all("optimizers")
 
     @functools.cached_property
+    def _own(self) -> list[list[tuple[str, torch.Tensor]]]:
+        return list(map(_own_parameters, self.nodes))
+
+    @functools.cached_property
     def _names(self) -> dict[int | tuple[int, str], str]:
         """The first name of each parameter, by its id, and by its module's id and its key there."""
         names: dict[int | tuple[int, str], str] = {}
         tied_name = registry.Question("tied_name")
-        for node in self.nodes:
-            for key, parameter in _own_parameters(node):
+        for node, own in zip(self.nodes, self._own):
+            for key, parameter in own:
                 name = tied_name.first(self.nodes[0].core, parameter) or join(node.name, key)
                 names.setdefault((id(node.core), key), names.setdefault(id(parameter), name))
         return names
@@ -187,9 +191,10 @@ class ModelTree:
         found: dict[str, Held] = {}
         seen: set[int] = set()
         stand_ins = {id(parameter): rest for parameter, *rest in self._ask_all("stand_ins", gradients)}
-        for node in self.nodes:
-            found.update((held.name, held) for held in self._substitutes(node, gradients, seen))
-            for _, parameter in _own_parameters(node):
+        for node, own in zip(self.nodes, self._own):
+            if self._substitute:
+                found.update((held.name, held) for held in self._substitutes(node, gradients, seen))
+            for _, parameter in own:
                 name = self._names[id(parameter)]
                 if id(parameter) in seen or name in found:
                     continue
@@ -223,10 +228,12 @@ class ModelTree:
                     yield Held(join(node.name, key), buffer, Local() if _keeps_own_statistics(node.core) else None)
 
 
-def _own_parameters(node: Node) -> Iterator[tuple[str, torch.Tensor]]:
-    for key, parameter in node.core._parameters.items():
-        if parameter is not None and not torch.nn.parameter.is_lazy(parameter):
-            yield key, parameter
+def _own_parameters(node: Node) -> list[tuple[str, torch.Tensor]]:
+    return [
+        (key, parameter)
+        for key, parameter in node.chain[-1]._parameters.items()
+        if parameter is not None and not isinstance(parameter, torch.nn.parameter.UninitializedTensorMixin)
+    ]
 
 
 def _keeps_own_statistics(module: Module) -> bool:

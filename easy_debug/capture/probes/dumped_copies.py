@@ -65,11 +65,15 @@ class Copies:
     def of(self, record: Record, values: dict[str, Any]) -> dict[str, Copy]:
         if len(self._uses) + len(self._searched) > _MOST_REMEMBERED:
             self._uses, self._searched = {}, set()
+        paths = [path for path in values if self._uses.get((record.name, path), True) is not None]
+        return self._of_unsettled(record, {path: values[path] for path in paths}) if paths else {}
+
+    def _of_unsettled(self, record: Record, values: dict[str, Any]) -> dict[str, Copy]:
         held = functools.cache(live.by_shape)
         copies: dict[str, Copy] = {}
         for path, value in values.items():
             key = record.name, path
-            if self._uses.get(key, True) is None or (numbers := _numbers(value)) is None:
+            if (numbers := _numbers(value)) is None:
                 continue
             use = self._uses.get(key)
             if use is None and numbers.ndim:

@@ -60,7 +60,7 @@ class DumpedFacts:
         if record.step != self._step or len(self._known.dumps) > _MOST_REMEMBERED:
             self._step, self._known = record.step, _Known()
             live.begin_step()
-        leaves = flatten(normalise(value, on_tensor=lambda tensor: tensor))
+        leaves = {"": value} if type(value) is torch.Tensor else flatten(normalise(value, lambda tensor: tensor))
         told = {
             path: self._by_graph(leaf)
             for path, leaf in leaves.items()

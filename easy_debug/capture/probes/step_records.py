@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import sys
 from collections import Counter
@@ -53,13 +52,6 @@ def is_large(weights: Sequence[Held]) -> bool:
     )
     sizes = (math.prod(shape) * held.tensor.element_size() for shape, held in zip(shapes, weights))
     return sum(sizes) > schedule.MOST_WEIGHT_BYTES
-
-
-def _drop_sketches(record: Record) -> None:
-    """Each step's batch and loss stay for good, and their digests and statistics say all that the laws ask."""
-    record.level = Level.STATS
-    for leaf in record.leaves:
-        leaf.sketch = leaf.mask = None
 
 
 def _stops_job(role: Role) -> bool:
@@ -203,9 +195,10 @@ class StepRecords:
             exact = not role.traits.of_call or record.is_model_input or record.layout is not None
         if record.level is Level.TENSOR:
             self._count_whole(session, record, values)
+        elif self.is_light and (record.is_model_input or role is Role.LOSS):
+            # These stay for good, and their digests and statistics say all that the laws ask.
+            record.level = Level.STATS
         draft = session.recorder.capture(record, values, exact)
-        if self.is_light and (record.is_model_input or role is Role.LOSS):
-            draft.afterwards.append(functools.partial(_drop_sketches, record))
         raises = self.filters.raises and _stops_job(role)
         self.hand_in(draft, now=raises)
         if raises:

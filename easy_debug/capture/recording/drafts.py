@@ -20,7 +20,7 @@ from easy_debug.schema.leaf import NO_STATS, Leaf, Signature, Stats
 from easy_debug.schema.levels import Level
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role, place
-from easy_debug.tensors import masks, samples, torch_tensors
+from easy_debug.tensors import fingerprint, masks, samples, torch_tensors
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.digest import digest
 from easy_debug.tensors.leaves import scalar_leaf
@@ -121,10 +121,15 @@ def _add_samples(record: Record, leaf: Leaf, content: Any) -> None:
         leaf.samples = samples.take(leaf, content)
 
 
-def _add_digest_if_dropped(record: Record, leaf: Leaf, content: Any) -> None:
-    """In the host's memory it is cheap to keep the digest that the whole value would have had."""
-    if record.dropped and isinstance(content, Dense):
+def _change_digest(record: Record, leaf: Leaf, content: Any) -> None:
+    if not isinstance(content, Dense):
+        return
+    if record.dropped:
+        # In the host's memory it is cheap to keep the digest that the whole value would have had.
         leaf.digest = digest(content)
+    elif record.partial and record.is_lasting and record.level is Level.STATS and content.is_numeric:
+        # A light step's batch is compared with that of a run on any device.
+        leaf.digest = fingerprint.exact_digest(content)
 
 
 class _WholeCopy(Pending):
@@ -204,7 +209,7 @@ class Drafter:
             return False
         leaf, dense, owner = found
         leaf.layout = layout
-        _add_digest_if_dropped(record, leaf, dense)
+        _change_digest(record, leaf, dense)
         _add_samples(record, leaf, dense)
         record.leaves.append(leaf)
         if record.level is Level.TENSOR:
@@ -220,7 +225,7 @@ class Drafter:
         # A job that only dumps may never leave step 0, and what is remembered would grow for ever.
         known_stats = None if record.role.traits.freeform else self._measured.stats
         leaf = cpu.summarise(path, content, record.level, tensor, exact, known_stats)
-        _add_digest_if_dropped(record, leaf, content)
+        _change_digest(record, leaf, content)
         _add_samples(record, leaf, content)
         record.leaves.append(leaf)
         if is_stored:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -44,13 +45,26 @@ class Elements(NamedTuple):
     raw: np.ndarray
 
     def in_float32(self) -> tuple[torch.Tensor, np.ndarray]:
+        """Return the numbers as a tensor and as a flat array, which are good until this thread's next call."""
         if self.dtype == "float32":
             return self.tensor, self.raw
-        wide = _widened(self.tensor)
-        return wide, np.frombuffer(_Memory.from_address(wide.data_ptr()), np.float32, self.raw.size)
+        flat = _scratch.numbers[: self.raw.size]
+        return _widened(self.tensor, flat), flat
 
 
-_widened, _compacted = unobserved(torch.Tensor.float), unobserved(torch.Tensor.contiguous)
+class _Scratch(threading.local):
+    """New memory for each tensor would cost more in page faults than reading it does."""
+
+    def __init__(self) -> None:
+        self.numbers = np.empty(_LARGEST, np.float32)
+
+
+@unobserved
+def _widened(tensor: torch.Tensor, flat: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(flat.reshape(tensor.shape)).copy_(tensor)
+
+
+_scratch, _compacted = _Scratch(), unobserved(torch.Tensor.contiguous)
 
 
 def elements(value: Any) -> Elements | None:
