@@ -89,3 +89,9 @@ def test_the_architecture_names_every_package_and_only_files_that_exist():
     files = [path.as_posix() for folder in folders for path in folder.rglob("*.py")]
     named = re.findall(r"`([\w/]+\.py)`", page)
     assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
+def test_the_gpu_command_packs_all_that_we_need_beside_torch_and_numpy():
+    needed = re.search(r"^dependencies = (.*)", (PROJECT / "pyproject.toml").read_text(), re.MULTILINE)[1]
+    packed = re.search(r"--target .*\n(.*)", (PROJECT / "scripts/gpu").read_text())[1].split()
+    assert set(re.findall(r'"([\w-]+)', needed)) - set(packed) == {"torch", "numpy"}

@@ -166,9 +166,13 @@ def _add_run(commands: Any) -> None:
         "run",
         "record an unchanged script: its model, its optimizer and its collectives",
         "easy-debug run train.py --epochs 1",
-        "torchrun --nproc-per-node 8 -m easy_debug run --level fingerprint train.py",
+        "torchrun --nproc-per-node 8 -m easy_debug run --level auto train.py",
     )
-    parser.add_argument("--level", choices=LEVEL_NAMES)
+    parser.add_argument(
+        "--level",
+        choices=LEVEL_NAMES,
+        help="auto is cheap enough to leave on; the default, tensor, keeps all whole",
+    )
     parser.add_argument("--phases", metavar="P,P", help="such as output,grad; by default all")
     _filters(parser)
     parser.add_argument("--root", metavar="FOLDER", help="as EASY_DUMP_ROOT")

@@ -35,7 +35,9 @@ class UnevenGradientScale(LedgerRule):
         usual, others = groups[0], groups[1:]
         elsewhere = factors.ranks_of(usual)
         are_apart = all(elsewhere.isdisjoint(factors.ranks_of(group)) for group in others)
-        if not are_apart and (update.is_partial or factors.are_clipped_by_layer(groups)):
+        # Some of a layer's gradients do not show where clipping would have left its norm. It never changes a sign.
+        may_be_clipped = update.is_partial and all(factors.factor_of(group) > 0 for group in groups)
+        if not are_apart and (may_be_clipped or factors.are_clipped_by_layer(groups)):
             return []
         beside = usual[0].account.name, factors.factor_of(usual), sorted(elsewhere) if are_apart else []
         evidence = [UnevenParameters(factors.factor_of(group), *beside) for group in others]
