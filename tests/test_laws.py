@@ -15,7 +15,7 @@ import easy_debug as ed
 from easy_debug.analysis.engine.law_rule import LawRule
 from easy_debug.analysis.engine.registry import all_rules
 
-pytestmark = pytest.mark.usefixtures("each_device")
+in_this_process = pytest.mark.usefixtures("each_device")
 
 JOB = """
     import os, sys, time, torch, torch.distributed as dist
@@ -53,6 +53,7 @@ class Uncleared(Loop):
         pass
 
 
+@in_this_process
 def test_a_suspicion_leaves_the_exit_status_alone_unless_strict():
     run = OneBatch().record()
     plain, strict = (cli("check", run, "--json", *flags) for flags in ([], ["--strict"]))
@@ -64,6 +65,7 @@ def test_a_suspicion_leaves_the_exit_status_alone_unless_strict():
     assert said(ed.check(run, ignore="repeated-batch")) == []
 
 
+@in_this_process
 def test_filters_narrow_what_the_laws_say():
     run = Uncleared().record()
     assert said(ed.check(run, include=r"^2\.")) == [("finding", "stale-gradient", "2.weight", 1)]
@@ -77,6 +79,7 @@ def test_explain_shows_a_faulty_job_and_its_twin_on_one_screen(rule):
     assert rule.faulty != rule.correct and len(out.splitlines()) <= 24
 
 
+@in_this_process
 def test_a_correct_run_that_is_cut_off_at_any_line_breaks_no_law():
     class Mean(Loop):
         world = 2
@@ -95,18 +98,21 @@ def test_a_correct_run_that_is_cut_off_at_any_line_breaks_no_law():
             assert said(report) == [] and not report.ok, (kept, report)
 
 
+@in_this_process
 def test_the_laws_do_not_pass_a_run_that_has_no_samples_of_updates():
     shutil.copytree(Path(__file__).parent / "formats/version_1_fingerprints", "old")
     checks = {each["code"]: each["status"] for each in ed.check("old").checks}
     assert {checks[code] for code, rule in all_rules().items() if issubclass(rule, LawRule)} == {"skipped"}
 
 
+@in_this_process
 def test_a_job_whose_optimizer_was_not_watched_is_told_what_was_not_checked():
     with recording("run") as folder, ed.watch(model := mlp()):
         train(model, torch.optim.SGD(model.parameters(), 0.1))
     assert "(no optimizer's step was recorded)" in str(ed.check(folder))
 
 
+@in_this_process
 def test_gradients_that_were_not_recorded_are_not_lost():
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

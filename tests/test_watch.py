@@ -434,6 +434,7 @@ UNCHANGED = """
 
 
 @pytest.mark.parametrize(("target", "how"), [(["job.py"], "call"), (["-m", "job"], "forward")])
+@pytest.mark.parametrize("each_device", ["cpu"], indirect=True)
 def test_run_watches_an_unchanged_script_and_passes_on_its_arguments_and_status(target, how):
     script(UNCHANGED)
     ran = python(

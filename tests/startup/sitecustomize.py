@@ -1,4 +1,4 @@
-"""Runs in each job that a test starts, and keeps a race in torch from failing the test.
+"""Runs in each job that a test starts. It makes the start quicker, and keeps a race in torch from failing the test.
 
 A gloo worker drops a collective's tensors after `wait()` has returned, and takes the GIL to do so. If Python is
 finalizing by then, the process aborts with "terminate called without an active exception".
@@ -7,8 +7,16 @@ finalizing by then, the process aborts with "terminate called without an active 
 
 import atexit
 import contextlib
+import gc
+import sys
 import time
 from pathlib import Path
+
+# A quarter of importing torch is the collector going through what the import makes.
+gc.set_threshold(100_000)
+# As much again is the last collection. A job's own end is under test, and its launcher's is not.
+if "torch.distributed.run" in sys.orig_argv:
+    atexit.register(gc.freeze)
 
 
 def _states_of_gloo_workers():
