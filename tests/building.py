@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from easy_debug.capture.recording.recorder import Recorder, Value
+from easy_debug.capture.recording.drafts import Value
+from easy_debug.capture.recording.recorder import Recorder
 from easy_debug.config import Settings
 from easy_debug.schema.collectives import Call, Ended, Ending, Waiting
 from easy_debug.schema.events import End

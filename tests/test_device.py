@@ -152,7 +152,11 @@ def test_make_graphed_callables_finds_no_hooks_and_its_modules_are_said_to_be_hi
 
     monkeypatch.setattr(torch.cuda, "make_graphed_callables", make_graphed_callables)
     model = mlp()
-    with recording("run") as run, ed.watch(model), pytest.warns(RuntimeWarning, match="hides the model"):
+    with (
+        recording("run") as run,
+        ed.watch(model),
+        pytest.warns(RuntimeWarning, match="a CUDA graph hides the model"),
+    ):
         torch.cuda.make_graphed_callables(model)
         model(numbers(6, 8))
     assert [each.name for each in ed.open_run(run).records(phase="output")] == [""]

@@ -9,7 +9,7 @@ from building import build, values
 
 import easy_debug as ed
 from easy_debug.analysis.judging.budget import Allowance
-from easy_debug.capture.recording.recorder import Descent
+from easy_debug.capture.recording.drafts import Descent
 from easy_debug.schema.levels import Level
 
 X = values(64, 64)

@@ -9,12 +9,16 @@ from easy_debug.adapters.interface import Adapter, Job
 _PACKAGE, _FUNCTION = "torch.cuda", "make_graphed_callables"
 
 
+def is_graphed(module: Any) -> bool:
+    forward = vars(module).get("forward")
+    return forward is not None and getattr(forward, "__qualname__", "").startswith(f"{_FUNCTION}.")
+
+
 class CudaGraphs(Adapter):
     framework = "torch"
 
     def hides_inside(self, module: Any) -> bool:
-        forward = vars(module).get("forward")
-        return forward is not None and getattr(forward, "__qualname__", "").startswith(f"{_FUNCTION}.")
+        return is_graphed(module)
 
     def attach(self, job: Job) -> None:
         # It refuses a module that has hooks. Scripts call it by either name.

@@ -18,7 +18,7 @@ from easy_debug.capture.probes.module_sites import ModuleSite
 from easy_debug.capture.probes.output_gradients import hook_gradient
 from easy_debug.capture.probes.producers import producers
 from easy_debug.capture.probes.step_records import Named, StepRecords
-from easy_debug.capture.recording.recorder import Descent, Value
+from easy_debug.capture.recording.drafts import Descent, Value
 from easy_debug.capture.runtime import autograd
 from easy_debug.capture.runtime.hooks import Hook
 from easy_debug.schema.record import WITH_GRADIENTS, WITHOUT_GRADIENTS, Record

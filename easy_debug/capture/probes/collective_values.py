@@ -15,7 +15,7 @@ from msgspec import structs
 
 from easy_debug.capture.probes.c10d_ops import C10dOp
 from easy_debug.capture.recording import environment, failures
-from easy_debug.capture.recording.recorder import Value
+from easy_debug.capture.recording.drafts import Value
 from easy_debug.capture.recording.session import Session, wants
 from easy_debug.device import accelerator
 from easy_debug.schema.collectives import Call

@@ -10,8 +10,8 @@ from easy_debug import config
 from easy_debug.base.interruptions import pass_on_interruption
 from easy_debug.base.selection import Selection, pack_numbers, selects
 from easy_debug.capture.recording import gaps, lifetime
+from easy_debug.capture.recording.drafts import Draft
 from easy_debug.capture.recording.failures import failed
-from easy_debug.capture.recording.recorder import Draft
 from easy_debug.capture.recording.session import wants
 from easy_debug.ranks.identity import process_group_module
 from easy_debug.ranks.job import as_step, job

@@ -10,7 +10,7 @@ from easy_debug.capture.probes import graph
 from easy_debug.capture.probes.dumped_copies import Copies
 from easy_debug.capture.probes.live_tensors import live
 from easy_debug.capture.probes.producers import new_descent, producers
-from easy_debug.capture.recording.recorder import Descent
+from easy_debug.capture.recording.drafts import Descent
 from easy_debug.device.isolation import unobserved
 from easy_debug.schema.leaf import Leaf, Use
 from easy_debug.schema.record import Record

@@ -14,7 +14,7 @@ from easy_debug.adapters.registry import class_name
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.selection import Selection, optional_pattern, parse_pattern, selects
 from easy_debug.capture.recording import failures, gaps, lifetime
-from easy_debug.capture.recording.recorder import Value
+from easy_debug.capture.recording.drafts import Value
 from easy_debug.capture.recording.session import Session, wants
 from easy_debug.ranks.job import job
 from easy_debug.schema.levels import parse_level

@@ -17,7 +17,7 @@ from easy_debug.capture.probes.model_state import ModelState
 from easy_debug.capture.probes.module_sites import ModuleSites
 from easy_debug.capture.probes.step_records import StepRecords
 from easy_debug.capture.recording import lifetime
-from easy_debug.capture.recording.recorder import Value
+from easy_debug.capture.recording.drafts import Value
 from easy_debug.capture.runtime.guard import guarded
 from easy_debug.device.isolation import unobserved
 from easy_debug.ranks.job import job

@@ -20,8 +20,9 @@ from easy_debug.capture.probes.model_state import ModelState
 from easy_debug.capture.probes.module_sites import ModuleSite, ModuleSites
 from easy_debug.capture.probes.output_gradients import hook_gradient
 from easy_debug.capture.probes.step_records import Named, StepRecords, is_large
+from easy_debug.capture.recording.drafts import Draft, Value
 from easy_debug.capture.recording.failures import warn_once
-from easy_debug.capture.recording.recorder import Draft, Value, stored_bytes
+from easy_debug.capture.recording.recorder import stored_bytes
 from easy_debug.capture.runtime.hooks import Hook
 from easy_debug.device import accelerator
 from easy_debug.device.isolation import unobserved

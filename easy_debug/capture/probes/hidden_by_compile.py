@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from easy_debug.adapters.frameworks.compile import traced_classes
+from easy_debug.adapters.frameworks.cuda_graphs import is_graphed
 from easy_debug.base.text import some
 from easy_debug.capture.probes.module_sites import ModuleSites
 from easy_debug.capture.recording import lifetime
@@ -18,6 +19,10 @@ _HIDES_MODULES = (
     "torch.compile hides {} from watch(), so the inputs, outputs and gradients of the modules in there are not "
     "recorded. To record them, use run --inside-compiled, or run once with TORCHDYNAMO_DISABLE=1."
 )
+_GRAPHED = (
+    "a CUDA graph hides {} from watch(), so the inputs, outputs and gradients of the modules in there are not "
+    "recorded. To record them, run once without make_graphed_callables."
+)
 _OUT_OF_REACH = (
     "modules that are both compiled and checkpointed are not recorded, even with --inside-compiled. "
     "To record them, run once without checkpointing, or with TORCHDYNAMO_DISABLE=1."
@@ -28,8 +33,12 @@ def was_traced(sites: ModuleSites) -> bool:
     return bool(traced_classes) and any(site.kind.__name__ in traced_classes for site in sites)
 
 
-def _hides(hidden: list[str]) -> str | None:
-    return _HIDES_MODULES.format(some([name or "the model" for name in hidden])) if hidden else None
+def _hides(hidden: list[str], sites: ModuleSites) -> str | None:
+    if not hidden:
+        return None
+    graphed = {site.name for site in sites if (module := site.module()) is not None and is_graphed(module)}
+    text = _GRAPHED if graphed.issuperset(hidden) else _HIDES_MODULES
+    return text.format(some([name or "the model" for name in hidden]))
 
 
 def _out_of_reach(sites: ModuleSites) -> str | None:
@@ -46,7 +55,7 @@ def note_hidden_modules(session: Session, sites: ModuleSites) -> tuple[list[str]
         name for name in traced if not any(name == block or is_inside(name, block) for block in sites.hidden)
     ]
     hiding = sites.hidden or ([sites.prefix] if unseen else [])
-    text = _out_of_reach(sites) if sites.looks_inside else _hides(hiding)
+    text = _out_of_reach(sites) if sites.looks_inside else _hides(hiding, sites)
     if text:
         warn_once(text, text)
         session.say_once(Note(text))

@@ -16,7 +16,7 @@ from easy_debug.adapters.model import ModelTree
 from easy_debug.capture.probes.model_state import ModelState
 from easy_debug.capture.probes.producers import producers
 from easy_debug.capture.probes.step_records import StepRecords
-from easy_debug.capture.recording.recorder import Value
+from easy_debug.capture.recording.drafts import Value
 from easy_debug.capture.runtime import hooks
 from easy_debug.capture.runtime.updates import updates
 from easy_debug.schema.layouts import Layout, MeshShard, Placement

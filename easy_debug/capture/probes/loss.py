@@ -11,7 +11,7 @@ from msgspec import structs
 
 from easy_debug.capture.probes.producers import new_descent, producers
 from easy_debug.capture.probes.step_records import Named, StepRecords
-from easy_debug.capture.recording.recorder import Value
+from easy_debug.capture.recording.drafts import Value
 from easy_debug.capture.runtime import autograd
 from easy_debug.schema.roles import Role
 

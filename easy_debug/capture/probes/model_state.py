@@ -13,7 +13,7 @@ from easy_debug.adapters.registry import local_part
 from easy_debug.base.selection import pack_numbers
 from easy_debug.capture.probes.producers import producers
 from easy_debug.capture.probes.step_records import Named, StepRecords
-from easy_debug.capture.recording.recorder import Value
+from easy_debug.capture.recording.drafts import Value
 from easy_debug.device import accelerator
 from easy_debug.device.isolation import unobserved
 from easy_debug.schema.events import ModelFacts

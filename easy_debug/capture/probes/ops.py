@@ -18,7 +18,7 @@ from easy_debug.capture.probes.filters import Filters, tensors_in
 from easy_debug.capture.probes.op_lineage import Lineage, Operator, about, mark_nonfinite
 from easy_debug.capture.probes.watcher import Watcher, raise_if_harmful
 from easy_debug.capture.recording import environment, lifetime
-from easy_debug.capture.recording.recorder import Draft, Value
+from easy_debug.capture.recording.drafts import Draft, Value
 from easy_debug.capture.recording.session import Session
 from easy_debug.capture.runtime import autograd, hooks
 from easy_debug.capture.runtime.attachments import Attachments

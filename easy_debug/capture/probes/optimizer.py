@@ -17,7 +17,7 @@ from easy_debug.base.text import count
 from easy_debug.capture.probes.model_state import ModelState
 from easy_debug.capture.probes.producers import new_descent
 from easy_debug.capture.probes.step_records import Named, StepRecords
-from easy_debug.capture.recording.recorder import Value
+from easy_debug.capture.recording.drafts import Value
 from easy_debug.capture.runtime.clock import Update
 from easy_debug.schema.events import Note, OptimizerFacts
 from easy_debug.schema.layouts import Axis, FlatShard, MeshShard, Replicated

@@ -13,7 +13,7 @@ from easy_debug.capture.probes import model_state
 from easy_debug.capture.probes.module_sites import ModuleSite, ModuleSites
 from easy_debug.capture.probes.step_records import Named
 from easy_debug.capture.probes.watched_step import WatchedStep
-from easy_debug.capture.recording.recorder import Value
+from easy_debug.capture.recording.drafts import Value
 from easy_debug.capture.runtime import autograd
 from easy_debug.capture.runtime.updates import callers
 from easy_debug.schema.record import Record

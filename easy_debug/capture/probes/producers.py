@@ -16,7 +16,7 @@ import torch
 
 from easy_debug.adapters.registry import local_part
 from easy_debug.capture.probes.graph import Point, point_of, walk
-from easy_debug.capture.recording.recorder import Descent
+from easy_debug.capture.recording.drafts import Descent
 
 _MOST_NODES, _MOST_MARKS = 5000, 200_000
 _ids = itertools.count(1)

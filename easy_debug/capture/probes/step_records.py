@@ -17,7 +17,8 @@ from easy_debug.capture.probes.filters import Filters
 from easy_debug.capture.probes.turns import Turns
 from easy_debug.capture.probes.watcher import raise_if_harmful
 from easy_debug.capture.recording import environment, lifetime, schedule
-from easy_debug.capture.recording.recorder import Draft, Value, stored_bytes
+from easy_debug.capture.recording.drafts import Draft, Value
+from easy_debug.capture.recording.recorder import stored_bytes
 from easy_debug.capture.recording.schedule import Depth, Plan
 from easy_debug.capture.recording.session import Session
 from easy_debug.capture.runtime.updates import updates

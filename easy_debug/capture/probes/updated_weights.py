@@ -11,7 +11,7 @@ from easy_debug.adapters.interface import Stretch
 from easy_debug.capture.probes.model_state import ModelState
 from easy_debug.capture.probes.optimizer import cut
 from easy_debug.capture.probes.step_records import Named, StepRecords
-from easy_debug.capture.recording.recorder import Draft, Value
+from easy_debug.capture.recording.drafts import Draft, Value
 from easy_debug.capture.runtime.clock import Update
 from easy_debug.capture.summaries.sampled import Sampled
 from easy_debug.schema.levels import Level

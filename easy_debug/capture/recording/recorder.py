@@ -13,7 +13,7 @@ import numpy as np
 from easy_debug.adapters.registry import local_part
 from easy_debug.capture.recording import dump_file_types, gaps
 from easy_debug.capture.recording.background import Background
-from easy_debug.capture.recording.drafts import Descent, Draft, Drafter, Recent, Value
+from easy_debug.capture.recording.drafts import Draft, Drafter, Recent, Value
 from easy_debug.capture.recording.failures import failed
 from easy_debug.capture.recording.unseen_values import mark_unseen
 from easy_debug.config import Settings
@@ -28,8 +28,6 @@ from easy_debug.store.runs.budget import NoRoomError
 from easy_debug.store.runs.writer import Writer
 from easy_debug.tensors import torch_tensors
 from easy_debug.tensors.trees import flatten, normalise
-
-__all__ = ["Descent", "Draft", "Recorder", "Value"]
 
 # What waits for its step's end is handed on sooner if it is so much.
 _MOST_BYTES, _MOST_WAITING = 256 << 20, 5000
