@@ -1,7 +1,11 @@
 """Level auto: what each step has, the laws on parameters that take turns, and thinning."""
 
+import contextlib
+import errno
 import threading
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +20,11 @@ from easy_debug import easy_dump
 from easy_debug.capture.probes.turns import Turns
 from easy_debug.capture.recording import schedule
 from easy_debug.capture.recording.background import Background
+from easy_debug.capture.recording.recorder import Recorder
+from easy_debug.capture.recording.write_queue import WriteQueue
 from easy_debug.store.runs import detail
+from easy_debug.store.runs.step_reader import StepReader
+from easy_debug.store.runs.writer import Writer
 
 AT = 15
 
@@ -72,8 +80,6 @@ def test_a_dump_that_has_returned_is_on_disk(gpu):
 
 
 def test_a_step_waits_for_the_device_once_and_is_written_by_another_thread(gpu, monkeypatch):
-    from easy_debug.store.runs.writer import Writer
-
     threads, write = set(), Writer.record
     monkeypatch.setattr(Writer, "record", lambda *args: (threads.add(threading.current_thread()), write(*args)))
 
@@ -92,6 +98,7 @@ def test_the_queue_is_bounded_and_passes_an_error_on():
 
     def submit_many():
         for number in range(20):
+            background.wait_for_room()
             background.submit(go.wait)
             submitted.append(number)
 
@@ -339,3 +346,73 @@ def test_a_step_that_one_rank_has_thinned_is_thinned_on_all(short):
     run = record("run", job, world=2, level="auto")
     report = ed.check(run, steps="0-10")
     assert report.ok and "of steps 3-6 only" in str(report)
+
+
+def test_a_killed_jobs_lost_file_is_not_taken_for_thinned(short):
+    run = Auto(steps=6).record()
+    (index,) = run.glob("index-*")
+    index.write_bytes(b"".join(index.read_bytes().splitlines(True)[:-1]))
+    min(run.glob("detail-*")).unlink()
+    assert any("is missing" in each for each in ed.check(run).warnings)
+
+
+def test_a_file_that_a_live_job_thins_while_it_is_read_is_no_damage(short):
+    class Read(Auto):
+        def before(self, step):
+            if step == 10:
+                ed.flush()
+                self.early = ed.open_run(str(Path("logs", f"run{Loop.runs}")))
+
+    job = Read(steps=16)
+    job.record()
+    writers = list(StepReader(job.early, [3]).read(3))
+    assert all(record.thinned for record in writers[0][1]) and not writers[0][0].damage
+
+
+def test_a_step_whose_records_find_the_disk_full_is_no_pass_even_among_several(short, monkeypatch):
+    extend = Writer._extend
+
+    def fail_once(self, name, parts):
+        if self._detail.step == 4:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return extend(self, name, parts)
+
+    monkeypatch.setattr(Writer, "_extend", fail_once)
+    monkeypatch.setattr(WriteQueue, "write_behind", lambda self: None)
+    with pytest.warns(match="No space"):
+        run = record("run", Auto(steps=7)._train, level="auto")
+    assert ed.check(run, steps=4).verdict == "inconclusive" and ed.check(run, steps=5).ok
+
+
+def test_records_whose_writing_the_user_broke_off_are_no_pass(monkeypatch):
+    class Interrupted(Auto):
+        def between(self, step):
+            with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+                patch.setattr(WriteQueue, "_write_here", mock.Mock(side_effect=KeyboardInterrupt))
+                if step == 3:
+                    ed.flush()
+
+    assert "their writing was broken off" in str(Interrupted(steps=6).check())
+
+
+def test_a_finaliser_may_dump_on_the_writing_thread_while_the_job_waits_for_it(monkeypatch):
+    write = Recorder.write_batch
+
+    def as_a_finaliser_would(self, drafts):
+        if self.queue.is_own_thread and drafts[0].record.step == 3:
+            time.sleep(0.1)
+            easy_dump(numbers(3), "x", training_step=3)
+        write(self, drafts)
+
+    monkeypatch.setattr(Recorder, "write_batch", as_a_finaliser_would)
+    assert len(ed.open_run(Auto(steps=4).record()).records(name="x")) == 1
+
+
+def test_a_dump_is_sketched_anew_however_like_the_last_one_it_looks():
+    value = torch.ones(200, 200)
+    value[0, 1] = 2
+    with recording("run", level="fingerprint") as run:
+        easy_dump(value, "x")
+        value.data[0, 1:3] = torch.tensor([1, 2])
+        easy_dump(value, "x")
+    assert len({each.line["leaves"][0]["sketch"] for each in ed.open_run(run).records(name="x")}) == 2

@@ -120,7 +120,7 @@ def alarm():
 
 
 @pytest.mark.parametrize("handler", [Handlers.plain, Handlers.forgets_its_frame, Handlers.unsets_itself])
-@pytest.mark.parametrize("where", [(common, "_elements"), (os, "write")], ids=["summarising", "writing"])
+@pytest.mark.parametrize("where", [(common, "elements"), (os, "write")], ids=["summarising", "writing"])
 @pytest.mark.parametrize("act", ["call", "dump"])
 def test_what_a_signal_handler_raises_in_our_code_reaches_the_job(alarm, monkeypatch, handler, where, act):
     model = mlp()

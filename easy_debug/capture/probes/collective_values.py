@@ -47,7 +47,7 @@ def is_small(op: C10dOp, args: tuple[Any, ...], shared: list[torch.Tensor]) -> b
 
 def wants_values(session: Session, step: int) -> bool:
     """At level auto, values that nobody asked for are left out of most steps, each of which would get a file."""
-    return not session.recorder.works_behind or session.schedule.is_rich(step)
+    return not session.schedule.is_in_use or session.schedule.is_rich(step)
 
 
 def _callers_digest(kernel: FrameType) -> str:

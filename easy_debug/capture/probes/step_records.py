@@ -89,7 +89,7 @@ class StepRecords:
             return
         self._level = self.filters.level or self.session.settings.level
         if self._level is Level.AUTO:
-            self._plan, self.session.recorder.works_behind = self.session.schedule.plan(step), True
+            self._plan = self.session.schedule.plan(step)
             self._level = Level.TENSOR if self._plan.depth is Depth.WHOLE else Level.FINGERPRINT
             self.is_auto, self.is_light = True, self._plan.depth is Depth.LIGHT
 

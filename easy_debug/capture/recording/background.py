@@ -17,7 +17,8 @@ class Background:
     """Does tasks in order. What one raises, as under EASY_DUMP_STRICT, is raised in the job at its next call."""
 
     def __init__(self) -> None:
-        self._tasks: queue.Queue[Task | None] = queue.Queue(_MOST_TASKS)
+        self._tasks: queue.Queue[Task | None] = queue.Queue()
+        self._progress = threading.Condition()
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
@@ -28,6 +29,12 @@ class Background:
     @property
     def is_this_thread(self) -> bool:
         return self._thread is threading.current_thread()
+
+    def wait_for_room(self) -> None:
+        if self._tasks.unfinished_tasks > _MOST_TASKS:
+            with self._progress:
+                self._progress.wait_for(lambda: self._tasks.unfinished_tasks <= _MOST_TASKS)
+        self._pass_on_error()
 
     def submit(self, task: Task) -> None:
         if self._thread is None:
@@ -40,7 +47,6 @@ class Background:
                 return
             self._thread = thread
         self._tasks.put(task)
-        self._pass_on_error()
 
     def drain(self) -> None:
         if not self.is_idle:
@@ -71,4 +77,6 @@ class Background:
             self._error = self._error or error
         finally:
             self._tasks.task_done()
+            with self._progress:
+                self._progress.notify_all()
         return task is not None

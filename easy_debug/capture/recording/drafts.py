@@ -19,7 +19,7 @@ from easy_debug.schema.layouts import Layout
 from easy_debug.schema.leaf import NO_STATS, Leaf, Signature, Stats
 from easy_debug.schema.levels import Level
 from easy_debug.schema.record import Record
-from easy_debug.schema.roles import Role, place
+from easy_debug.schema.roles import PARAMETER_GRADIENTS, PASS_ROLES, Role, place
 from easy_debug.tensors import fingerprint, masks, samples, torch_tensors
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.digest import digest
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 # Their fingerprints need no digest that a run of version 1 or another device could match.
 _SUPPLEMENTS = (Role.LOCAL_GRAD, Role.OPTIMIZER_STATE)
+# One tensor is often recorded under several of these. The job may do anything between two dumps.
+_REPEATING = PASS_ROLES | PARAMETER_GRADIENTS
 _SAMPLED = frozenset(role for role in Role if role.traits.of_parameter)
 
 
@@ -204,7 +206,8 @@ class Drafter:
         if record.level is not Level.FINGERPRINT:
             found = self._common.whole(path, tensor, None if record.role.traits.freeform else self._measured.stats)
         else:
-            found = self._common.fingerprint(path, tensor, layout, exact, record.role in _SUPPLEMENTS)
+            role = record.role
+            found = self._common.fingerprint(path, tensor, layout, exact, role in _SUPPLEMENTS, role in _REPEATING)
         if found is None:
             return False
         leaf, dense, owner = found

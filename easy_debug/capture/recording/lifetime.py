@@ -68,6 +68,9 @@ def has_recorded() -> bool:
 
 def current(settings: config.Settings, me: Identity) -> Session:
     global _session, _has_recorded
+    # A finaliser may record on the writing thread, for which the lock's holder may be waiting.
+    if (old := _session) is not None and old.recorder.queue.is_own_thread:
+        return old
     with _lock:
         run_id, old = job.run_id(me, settings), _session
         if old is not None and old.run_id != run_id:
@@ -100,7 +103,11 @@ def mark_unrecorded(what: str, cause: str, step: int | None = None, by_adapter: 
 def close() -> None:
     global _session
     with _lock:
-        session, _session = _session, None
+        try:
+            with tolerate(OSError):
+                flush_recorder()
+        finally:
+            session, _session = _session, None
         if session is not None:
             with tolerate(OSError):
                 gaps.pay(session.say_once)
@@ -178,6 +185,7 @@ def finish(error: BaseException | None = None) -> None:
         with contextlib.suppress(Exception):
             gaps.pay(session.say_once)
             session.finish(None if had_ended else error)
+            gaps.pay(session.say_once)
             session.writer.end(_failure or _end(error))
         if had_ended:
             return
@@ -193,9 +201,11 @@ def _mirrors() -> list[Mirror]:
 
 
 def end_step() -> None:
-    if _session is not None:
+    if _session is not None and _session.schedule.is_in_use:
         _session.hand_in_norms()
-        _session.recorder.end_step()
+        _session.recorder.queue.write_behind()
+    else:
+        flush_recorder()
 
 
 def flush_recorder() -> None:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import threading
-import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,13 +9,12 @@ import numpy as np
 
 from easy_debug.adapters.registry import local_part
 from easy_debug.capture.recording import dump_file_types, gaps
-from easy_debug.capture.recording.background import Background
 from easy_debug.capture.recording.drafts import Draft, Drafter, Recent, Value
 from easy_debug.capture.recording.failures import failed
 from easy_debug.capture.recording.unseen_values import mark_unseen
+from easy_debug.capture.recording.write_queue import WriteQueue
 from easy_debug.config import Settings
 from easy_debug.device import transfer
-from easy_debug.device.graph_capture import captures
 from easy_debug.schema.events import Event
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.levels import Level
@@ -28,9 +24,6 @@ from easy_debug.store.runs.budget import NoRoomError
 from easy_debug.store.runs.writer import Writer
 from easy_debug.tensors import torch_tensors
 from easy_debug.tensors.trees import flatten, normalise
-
-# What waits for its step's end is handed on sooner if it is so much.
-_MOST_BYTES, _MOST_WAITING = 256 << 20, 5000
 
 
 def stored_bytes(values: Iterable[Value]) -> int:
@@ -42,15 +35,11 @@ def stored_bytes(values: Iterable[Value]) -> int:
 class Recorder:
     def __init__(self, writer: Writer, settings: Settings):
         self.writer, self.settings = writer, settings
-        # Whether the job goes on while a step's records are written.
-        self.works_behind = False
-        self._lock = threading.RLock()
-        self._drafter, self._stored, self._background = Drafter(), Recent(), Background()
-        self._waiting: list[Draft] = []
-        self._deferred: list[Callable[[], object]] = []
-        # Of the values that wait, and of all that were copied from a device and have been dealt with.
-        self._waiting_bytes = self._copied_bytes = self._settled_bytes = 0
-        self.patience = transfer.Patience()
+        self._drafter, self._stored = Drafter(), Recent()
+        self.queue = WriteQueue(self)
+        self.put, self.flush, self.patience = self.queue.put, self.queue.flush, self.queue.patience
+        # Of all values that were copied from a device, and of those that have been dealt with.
+        self._copied_bytes = self._settled_bytes = 0
 
     def capture(self, record: Record, values: Iterable[Value], exact: bool = True) -> Draft:
         """Take what is needed of the values before the job changes them. `exact` asks a fingerprint for a digest."""
@@ -80,114 +69,35 @@ class Recorder:
         draft.complete()
         self._copied_bytes, draft.pinned_bytes = self._copied_bytes - draft.pinned_bytes, 0
 
-    def put(self, draft: Draft, now: bool = False, later: bool = False) -> None:
-        """With `now` it is on disk afterwards. With `later` it waits for the step's end, even if it is complete."""
-        with self._lock:
-            if not (later or draft.pending or self._waiting) and self._background.is_idle:
-                draft.complete()
-                self._write(draft)
-                return
-            draft.own_memory()
-            self._waiting.append(draft)
-            self._waiting_bytes += draft.pinned_bytes + sum([dense.raw.nbytes for _, dense in draft.tensors])
-            if now:
-                self.flush()
-            elif self._waiting_bytes > _MOST_BYTES or len(self._waiting) > _MOST_WAITING:
-                self._hand_over()
-
     def when_idle(self, action: Callable[[], object]) -> None:
-        """Act now, unless this thread is in the middle of a write, as a finaliser may find it. Then act at the next flush."""
-        is_busy = self._lock._is_owned() or self.writer.is_busy  # type: ignore[attr-defined]
-        if is_busy or self._background.is_this_thread or captures.is_under_way:
-            self._deferred.append(action)
-        else:
-            action()
+        self.queue.when_idle(action, self.writer.is_busy)
 
-    def _take_waiting(self) -> tuple[list[Draft], transfer.Transfer] | None:
-        drafts, self._waiting, self._waiting_bytes = self._waiting, [], 0
-        try:
-            return (
-                (drafts, transfer.Transfer([each for draft in drafts for each in draft.pending]))
-                if drafts
-                else None
-            )
-        except Exception as error:
-            self._mark_lost(drafts, error)
-            return drafts, transfer.Transfer([])
-
-    def _hand_over(self) -> None:
-        if not captures.is_under_way and (batch := self._take_waiting()):
-            self._background.submit(functools.partial(self._write_on_arrival, *batch))
-
-    def _write_on_arrival(self, drafts: list[Draft], coming: transfer.Transfer) -> None:
-        """This thread only ever asks, so that it never holds up a graph's capture or the end of the job."""
-        while True:
-            with captures as may_ask:
-                if self._write_all(drafts, functools.partial(self._take_if_arrived, coming, may_ask)):
-                    return
-            time.sleep(transfer.PAUSE)
-
-    def _take_if_arrived(self, coming: transfer.Transfer, may_ask: bool) -> bool:
-        if not (may_ask and coming.has_arrived()):
-            self.patience.spend()
-            return False
-        return coming.finish()
-
-    def end_step(self) -> None:
-        if not self.works_behind or self._deferred:
-            self.flush()
-            return
-        with self._lock:
-            self._hand_over()
-
-    def flush(self) -> None:
-        """Write all that waits. While a CUDA graph is captured, it has to wait on."""
-        if captures.is_under_way or self._background.is_this_thread:
-            return
-        with self._lock:
-            while self._deferred:
-                self._deferred.pop()()
-            self._background.drain()
-            if batch := self._take_waiting():
-                drafts, coming = batch
-                self._write_all(drafts, functools.partial(coming.receive, self.patience))
-
-    def stop(self) -> None:
-        try:
-            self.flush()
-        finally:
-            if not captures.is_under_way:
-                self._background.stop()
-
-    def _mark_lost(self, drafts: list[Draft], error: Exception) -> None:
+    def mark_lost(self, drafts: list[Draft], error: Exception) -> None:
         cause = failed(self.settings, f"step {drafts[0].record.step}", error)
         for draft in drafts:
             if draft.pending or draft.afterwards:
                 draft.record.gap, draft.record.leaves = cause, []
                 draft.tensors, draft.pending, draft.afterwards = [], [], []
 
-    def _write_all(self, drafts: list[Draft], receive: Callable[[], bool]) -> bool:
-        """Return False, with nothing done, if `receive` says that their numbers are not there yet."""
-        try:
-            if not receive():
-                return False
-            for draft in drafts:
-                draft.complete()
-        except Exception as error:
-            self._mark_lost(drafts, error)
+    def write_batch(self, drafts: list[Draft]) -> None:
         for draft in drafts:
-            self._write(draft)
+            self.write(draft)
             self._settled_bytes += draft.pinned_bytes
             draft.tensors = []
+        self._write_detail()
+
+    def _write_detail(self) -> None:
+        step = self.writer.detail_step
         try:
             self.writer.write_detail()
         except OSError as error:
-            what, step = "some records of a step", drafts[-1].record.step
-            gaps.owe(what, failed(self.settings, what, error), (step, step))
-        return True
+            what = "some records of a step"
+            gaps.owe(what, failed(self.settings, what, error), None if step is None else (step, step))
 
-    def _write(self, draft: Draft) -> bool:
+    def write(self, draft: Draft) -> bool:
         record = draft.record
+        if self.writer.detail_step not in (None, record.step):
+            self._write_detail()
         try:
             if draft.tensors:
                 self._store(draft)
@@ -217,8 +127,7 @@ class Recorder:
         self.flush()
         if record.level is Level.TENSOR and self._dump_whole(record, value, label):
             self._finish_dump(record, tell)
-            with self._lock:
-                is_written = self._write(Draft(record))
+            is_written = self.put(Draft(record), now=True)
             return f"{self.writer.folder}/{record.file}" if is_written and record.file else None
         leaves = flatten(normalise(value, on_tensor=lambda tensor: tensor))
         draft = self.capture(record, (Value(*leaf) for leaf in leaves.items()))

@@ -35,6 +35,11 @@ class Schedule:
         self._has_skipped = self._is_too_large = False
         self._dumped: set[int] = set()
 
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a model is recorded at level auto."""
+        return bool(self._plans)
+
     def plan(self, step: int) -> Plan:
         """The first steps are those that come first, whatever their numbers."""
         if step not in self._plans:

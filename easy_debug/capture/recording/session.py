@@ -157,7 +157,7 @@ class Session:
         """Write what is held back, and end our threads. Recording may still go on afterwards."""
         try:
             self.hand_in_norms()
-            self.recorder.stop()
+            self.recorder.queue.stop()
         finally:
             self.finishing.call(error)
 

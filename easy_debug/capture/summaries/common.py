@@ -143,9 +143,12 @@ class CommonCase:
         )
 
     def fingerprint(
-        self, path: str, tensor: Any, layout: Layout | None, exact: bool, is_supplement: bool
+        self, path: str, tensor: Any, layout: Layout | None, exact: bool, is_supplement: bool, may_repeat: bool
     ) -> tuple[Leaf, Dense, Any] | None:
-        """A supplement gets only its norm, and with `exact` the digest that is quickest here."""
+        """A supplement gets only its norm, and with `exact` the digest that is quickest here.
+
+        With `may_repeat`, a tensor that this step has already sketched, and that looks unchanged, is not sketched again.
+        """
         found = elements(tensor)
         leaf = found and Leaf(path, found.dtype, tuple(tensor.shape), layout=layout)
         if found is None or leaf is None or (factors := host_sketch.factors(leaf.shape, layout)) is None:
@@ -153,7 +156,7 @@ class CommonCase:
         (wide, flat), raw = found.in_float32(), found.raw
         is_full = (exact or flat.size <= SMALL) and not is_supplement
         if flat.size > _FOR_NUMPY:
-            self._measure_large(leaf, found, wide, factors, is_full, may_repeat=not (exact and is_supplement))
+            self._measure_large(leaf, found, wide, factors, is_full, may_repeat and not (exact and is_supplement))
         elif stats := _small_stats(flat, is_full):
             leaf.stats, leaf.sketch = stats, fingerprint.encode_scaled(factors.of_small(flat) / stats.norm)
         if leaf.sketch is None or (

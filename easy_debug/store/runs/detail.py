@@ -60,7 +60,7 @@ def _read(index: Index, record: Record) -> list[Record] | None:
         return None
     except (DamagedError, ValueError) as error:
         # A live job may have dropped it since its index was read.
-        if index.ended or "is missing" not in str(error):
+        if not index.has_thinned_since(record):
             index.note_loss(f"{error}. Copy or merge the run again.")
         return None
 

@@ -222,6 +222,12 @@ class Index:
             return all(leaf.file in self._thinned for leaf in record.leaves)
         return self._dropped_before.get(record.step, -1) > record.seq
 
+    def has_thinned_since(self, pointer: Record) -> bool:
+        """Whether a live job has deleted a file of records after the last scan."""
+        lines = self.read_bytes(self._scanned, max(os.path.getsize(self.path), self._scanned)).split(b"\n")[:-1]
+        events = (self._parse(line) for line in lines if not line.startswith(codec.RECORD_PREFIX))
+        return any(isinstance(event, Thinned) and event.file == pointer.leaves[0].file for event in events)
+
     @property
     def lost_lines(self) -> int:
         expected = (self.header.lines or 0) if self.header.partial else self.last_seq + 1

@@ -176,6 +176,11 @@ class Writer:
         with tolerate(OSError):
             os.unlink(f"{self.folder}/{name}")
 
+    @property
+    def detail_step(self) -> int | None:
+        """That of the records that wait for `write_detail`."""
+        return self._detail.step if self._detail.lines else None
+
     def write_detail(self) -> None:
         """Write the records that were given as passing, and a line that points to them."""
         with self._lock:
@@ -201,11 +206,10 @@ class Writer:
     def record(self, record: Record, is_passing: bool = False) -> None:
         """Append a record's line. The calls of a name are numbered here, unless they belong to a module's call.
 
-        A passing one waits for `write_detail`, and is deleted once its step is no longer recent.
+        A passing one waits for `write_detail`, which must come before a record of another step. It is deleted once
+        its step is no longer recent.
         """
         with self._lock:
-            if self._detail.lines and record.step != self._detail.step:
-                self.write_detail()
             self._reach(record.step)
             if record.step != self.step:
                 self._calls, self.step = {}, record.step
