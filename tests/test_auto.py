@@ -416,3 +416,16 @@ def test_a_dump_is_sketched_anew_however_like_the_last_one_it_looks():
         value.data[0, 1:3] = torch.tensor([1, 2])
         easy_dump(value, "x")
     assert len({each.line["leaves"][0]["sketch"] for each in ed.open_run(run).records(name="x")}) == 2
+
+
+def test_gradients_that_the_job_throws_away_for_a_nan_are_still_found_once_thinned(short):
+    class Skips(Auto):
+        def backward(self, step):
+            if step == 6:
+                with self.model[24].register_full_backward_hook(lambda module, back, _: (back[0] * torch.nan,)):
+                    self.loss(step, 1).backward()
+                self.optimizer.zero_grad()
+            super().backward(step)
+
+    report = Skips(steps=20).check()
+    assert "of steps 3-12 only" in str(report) and (report.first.code, report.first.step) == ("non-finite", 6)

@@ -2,17 +2,27 @@
 
 import math
 import shlex
+import shutil
+import weakref
+from collections import OrderedDict
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from launching import python, script, torchrun
-from recording import recording
+from recording import needs_torch, numbers, record, recording, train
 from torch import nn
 from training import Loop
 
 import easy_debug as ed
+from easy_debug.analysis.timeline.kept_step import why_not_replayable
 from easy_debug.capture.probes import held_step
+from easy_debug.capture.probes.turns import Turns
+from easy_debug.schema.events import StepKept
+from easy_debug.store.runs import budget
+from easy_debug.store.runs.run import Run
 
 pytestmark = pytest.mark.filterwarnings("ignore:easy_debug. step")
 AT = 5
@@ -178,6 +188,196 @@ def test_a_job_that_gives_up_at_its_loss_keeps_the_step_too():
                 optimizer.step()
                 optimizer.zero_grad()
     assert origin(ed.verify(run, job.build())) == ("non-finite", "output", "1", AT)
+
+
+class Guarded(Job):
+    """It goes on to the next batch if a loss is not finite."""
+
+    def backward(self, step):
+        if not (loss := self.loss(step)).isfinite():
+            loss = self.loss(step + 100)
+        loss.backward()
+
+
+class Last(Job):
+    def build(self):
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(8, 4, bias=False), self.layer())
+
+
+class Inverts(nn.Module):
+    def forward(self, x):
+        return x + (x.detach() != 0).float().reciprocal()
+
+
+class Masks(nn.Module):
+    def forward(self, x):
+        return x.masked_fill((x < x.amax(-1, keepdim=True)) | (x == 0), -math.inf)
+
+
+def test_a_batch_that_the_job_passes_over_is_kept_too(each_device):
+    class Passes(Guarded, Last):
+        pass
+
+    for job, words in ((Passes(), "a NaN"), (Passes(layer=Inverts), "an infinity")):
+        report = job.replayed()
+        assert origin(report) == origin(ed.check(job.run)) == ("non-finite", "output", "1", AT)
+        assert f"{words} begins" in str(report)
+
+
+def test_masked_scores_are_no_overflow_unless_a_whole_row_is_masked(each_device):
+    class Scores(Last):
+        layer = Masks
+
+        def loss(self, step, micro=0):
+            return self.model(self.batch(step)).softmax(-1).square().mean()
+
+    assert not Scores(steps=AT).check().findings
+    assert origin(Scores().replayed())[1:] == ("output", "1", AT)
+
+
+def test_an_infinity_in_the_batch_or_the_loss_is_called_so():
+    class BadData(Job):
+        def batch(self, step, micro=0):
+            return Loop.batch(self, step).index_fill(0, torch.tensor(2), math.inf if step == AT else 0)
+
+    class BadLoss(Job):
+        def loss(self, step, micro=0):
+            return super().loss(step) / (step != AT)
+
+    for job, phase in ((BadData(layer=nn.Tanh), "input"), (BadLoss(layer=nn.Tanh), "loss")):
+        for report in (job.replayed(), ed.check(job.run)):
+            assert report.first.phase == phase and "an infinity begins" in str(report)
+
+
+def test_an_output_that_feeds_another_is_not_taken_for_a_bad_loss():
+    class Both(nn.Sequential):
+        def forward(self, x):
+            hidden = self[0](x)
+            return self[1](hidden), hidden
+
+    class Two(Job):
+        def build(self):
+            return Both(nn.Linear(8, 4, bias=False), Root())
+
+        def loss(self, step, micro=0):
+            return self.model(self.batch(step))[0].sum()
+
+    assert origin(Two().replayed())[1:3] == ("grad_output", "1")
+
+
+def test_random_gradients_are_owned_up_to_and_never_stand_in_for_bad_ones(monkeypatch):
+    monkeypatch.setattr(held_step, "_MOST_GRADIENTS", 0)
+    assert "started from random gradients" in str(Job(layer=Root).replayed())
+
+    class BadLoss(Last):
+        def loss(self, step, micro=0):
+            return self.model(self.batch(step)).abs().sqrt().sum()
+
+    assert origin(BadLoss(layer=Root).replayed())[1:3] == ("grad_output", "")
+
+
+@pytest.mark.parametrize("optimizers", [1, 2])
+def test_each_call_goes_to_its_own_model(optimizers):
+    def build():
+        torch.manual_seed(0)
+        first = nn.Sequential(OrderedDict(wide=nn.Linear(8, 3, bias=False)))
+        return first, nn.Sequential(OrderedDict(narrow=nn.Linear(3, 2, bias=False), unit=Unit()))
+
+    (first, second), job = build(), Job(rank=0)
+    groups = (
+        [[*first.parameters(), *second.parameters()]]
+        if optimizers == 1
+        else [first.parameters(), second.parameters()]
+    )
+    stepping = [torch.optim.SGD(group, 0.01) for group in groups]
+    with recording("run", level="auto") as run, ed.watch([first, second], stepping):
+        for step in range(AT + 1):
+            (second(first(job.batch(step + 100))) * second(first(job.batch(step)))).sum().backward()
+            for optimizer in stepping:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert origin(ed.verify(run, list(build()), steps=AT)) == ("non-finite", "output", "unit", AT)
+
+
+@pytest.mark.parametrize(("layer", "words"), [(Unit, "output of 1 "), (Root, "grad of 0.weight")])
+def test_a_job_that_is_to_raise_does_so_in_a_light_step_and_keeps_it(monkeypatch, layer, words):
+    monkeypatch.setattr(Turns, "visits", lambda *_: False)
+    job = Job(rank=0, layer=layer)
+    model = job.build()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with recording("run", level="auto") as run, pytest.raises(FloatingPointError, match=f"{words}.*step {AT}"):  # noqa: SIM117
+        with ed.watch(model, optimizer, on_nonfinite="raise"):
+            train(model, optimizer, AT + 2, job.batch)
+    assert origin(ed.verify(run, job.build(), steps=AT))[2:] == ("1", AT)
+
+
+def test_a_step_for_which_there_is_no_room_is_not_said_to_be_kept():
+    with pytest.warns(match="could not be kept"):
+        run = record("run", Job()._train, level="auto", max_bytes="1kB")
+    assert "verify" not in str(ed.check(run))
+
+
+def test_the_jobs_checkpoints_do_not_use_up_the_room_for_the_kept_step(monkeypatch):
+    class Saves(Job):
+        def before(self, step):
+            free = 1 << (40 if step < 3 else 38)
+            monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=1 << 40, free=free))
+
+    monkeypatch.setattr(budget, "_LOOK_EVERY_SECONDS", 0)
+    assert origin(Saves().replayed())[1:3] == ("output", "1")
+
+
+def test_a_step_that_only_one_shard_saw_go_wrong_says_what_to_do():
+    run = Job(steps=AT + 1, world=1).record()
+    with mock.patch.object(Run, "attempt_at", lambda self, step: SimpleNamespace(world_size=2)):
+        opened = ed.open_run(run)
+        assert why_not_replayable(opened, AT) is None
+        opened.indexes[0].events(StepKept)[0].is_part = True
+        assert f"--level tensor --steps {AT}" in why_not_replayable(opened, AT)
+
+
+def test_a_large_input_that_the_job_frees_is_never_read(each_device, monkeypatch):
+    monkeypatch.setattr(held_step, "_MOST_INPUTS", 0)
+
+    class Frees(Job):
+        def backward(self, step):
+            for micro in (step, step + 100):
+                batch = self.batch(micro)
+                self.model(batch).sum().backward()
+                batch.untyped_storage().resize_(0)
+
+    report = Frees().replayed()
+    assert report.verdict == "inconclusive" and "changed or freed it" in str(report)
+
+
+def test_the_inputs_of_earlier_calls_are_let_go_past_a_size(monkeypatch):
+    monkeypatch.setattr(held_step, "_MOST_INPUTS", 0)
+    monkeypatch.setattr(held_step, "_MOST_EARLIER", 3 * 6 * 8 * 4)
+
+    class Many(Job):
+        def backward(self, step):
+            memories = []
+            for _ in range(10):
+                batch = self.batch(step)
+                self.model(batch).sum().backward()
+                memories.append(weakref.ref(batch.untyped_storage()))
+            assert step < 2 or sum(memory() is not None for memory in memories) == 4
+
+    Many(steps=3).record()
+
+
+def test_a_jagged_batch_is_held():
+    needs_torch("2.6")
+
+    class Jagged(Loop):
+        level, steps = "auto", 4
+
+        def loss(self, step, micro=0):
+            rows = torch.nested.nested_tensor([numbers(2, 8, seed=step), numbers(3, 8)], layout=torch.jagged)
+            return self.model(rows).values().square().mean()
+
+    assert Jagged().check().ok
 
 
 def test_a_job_that_calls_only_the_parts_of_its_model():

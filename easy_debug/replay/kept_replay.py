@@ -28,6 +28,7 @@ from easy_debug.replay.recorded.passes import Pass
 from easy_debug.replay.reference.eager import eager
 from easy_debug.replay.step_replay import Workbench
 from easy_debug.schema.events import StepKept
+from easy_debug.schema.levels import Level
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import STEP_ORDER, Role
 from easy_debug.tensors import dtypes
@@ -58,6 +59,11 @@ def _is_harmful(tensor: Tensor) -> bool:
     return found is not None and not (found[1] and found[0].inf < tensor.numel())
 
 
+def _has_masked_row(tensor: Tensor) -> bool:
+    """A softmax of such scores is NaN."""
+    return counts_of(tensor) is not None and bool(tensor.amax(-1).isneginf().any())
+
+
 class KeptReplay:
     def __init__(self, step: ModelStep, bench: Workbench):
         self._step, self._bench, self._reference = step, bench, bench.reference
@@ -65,7 +71,13 @@ class KeptReplay:
         self._births: list[tuple[Birth, Pass]] = []
         # The passes whose outputs were finite, and were handed a gradient that was not.
         self._poisoned: list[Pass] = []
-        self.has_guessed_gradient = False
+        # Those that started from random gradients.
+        self._guessed: set[Pass] = set()
+        events = ((index, event) for index in step.indexes for event in index.events(StepKept))
+        self._kept = {index.rank: event for index, event in events if event.step == step.number}
+
+    def _ranks_that_saw(self, role: Role) -> set[int]:
+        return {rank for rank, event in self._kept.items() if role in event.not_finite}
 
     @contextlib.contextmanager
     def _naming_modules(self, tracer: NanTracer) -> Iterator[None]:
@@ -110,35 +122,48 @@ class KeptReplay:
             module.training = name not in in_eval_mode
 
     def _gradients(self, each: Pass, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Return the job's own for the outputs. If it could not hold those, any numbers reach most faults."""
+        """Return the job's own for the outputs. Where it could not hold those, any numbers reach most faults."""
         found = {}
+        # Random gradients would hide that the job's own were to blame.
+        may_guess = (self._ranks_that_saw(Role.GRAD_OUTPUT) | self._ranks_that_saw(Role.LOSS)).isdisjoint(
+            each.ranks
+        )
         for stored in each.exit.gradients if each.exit else ():
             for leaf in (leaf for leaf in stored.leaves if leaf.path in outputs):
                 output = outputs[leaf.path]
-                if leaf.shape == tuple(output.shape):
+                if leaf.shape == tuple(output.shape) and stored.record.level is Level.TENSOR:
                     whole = assembly.single(stored.stored(leaf), stored.rank)
                     found[leaf.path] = values.loaded(whole, output.dtype, output.device)
-        if not found:
-            self.has_guessed_gradient = True
-            return {path: torch.randn_like(output) / output.numel() for path, output in outputs.items()}
+                elif may_guess and leaf.path not in found:
+                    self._guessed.add(each)
+                    found[leaf.path] = torch.randn_like(output) / output.numel()
         return found
+
+    def _go_back(self, each: Pass, outputs: dict[str, Tensor], tracer: NanTracer) -> list[Birth | None]:
+        """One output may feed another inside the model, and so get its NaN from the model's own backward pass."""
+        gradients = self._gradients(
+            each, {path: output for path, output in outputs.items() if output.requires_grad}
+        )
+        finite = {path: gradient for path, gradient in gradients.items() if not counts_of(gradient)}
+        if finite:
+            with tracer:
+                torch.autograd.backward([outputs[path] for path in finite], list(finite.values()))
+        self._poisoned += [each] if len(finite) < len(gradients) else []
+        return [tracer.birth_of(weight.grad) for weight in self._reference.weights.values()]
 
     def _replay(self, each: Pass) -> None:
         tracer = NanTracer()
         self._reference.clear_gradients()
+        has_bad_loss = not self._ranks_that_saw(Role.LOSS).isdisjoint(each.ranks)
         with eager(allows_autocast=True):
             with self._naming_modules(tracer):
                 outputs = {value.path: value.content for value in tensors_in(self._forward(each, tracer))}
-            births = [tracer.birth_of(output) for output in outputs.values() if _is_harmful(output)]
-            outputs = {path: output for path, output in outputs.items() if output.requires_grad}
-            if outputs and not any(births):
-                gradients = self._gradients(each, outputs)
-                if any(map(counts_of, gradients.values())):
-                    self._poisoned.append(each)
-                    return
-                with tracer:
-                    torch.autograd.backward([outputs[path] for path in gradients], list(gradients.values()))
-                births = [tracer.birth_of(weight.grad) for weight in self._reference.weights.values()]
+            spoilt = (
+                out for out in outputs.values() if _is_harmful(out) or (has_bad_loss and _has_masked_row(out))
+            )
+            births = list(map(tracer.birth_of, spoilt))
+            if not any(births):
+                births = self._go_back(each, outputs, tracer)
         if any(births):
             self._births.append((min(filter(None, births), key=lambda birth: birth.order), each))
 
@@ -181,21 +206,23 @@ class KeptReplay:
         else:
             finding.source = f"{os.path.basename(path)}:{line}"
             finding.source_text = linecache.getline(path, line).strip()
-        finding.evidence.append(Replayed(birth.op, birth.backward_node, birth.was_masked))
+        finding.evidence.append(Replayed(birth.op, birth.backward_node, birth.was_masked, first in self._guessed))
         return finding
 
     def _in_loss(self) -> Finding | None:
         """Blame the code outside the model only if the job itself saw finite outputs, as the replay does."""
         step, suspects = self._step, {rank for each in self._poisoned for rank in each.ranks}
-        kept = [(index, event) for index in step.indexes for event in index.events(StepKept)]
-        if any(Role.OUTPUT in event.not_finite for _, event in kept):
+        if self._ranks_that_saw(Role.OUTPUT):
             return None
-        in_loss = {index.rank for index, event in kept if Role.LOSS in event.not_finite}
-        suspects |= {index.rank for index, event in kept if Role.GRAD_OUTPUT in event.not_finite}
+        in_loss = self._ranks_that_saw(Role.LOSS)
+        suspects |= self._ranks_that_saw(Role.GRAD_OUTPUT)
         if not (in_loss or suspects):
             return None
         site = Site(Role.LOSS, "loss") if in_loss else Site(Role.GRAD_OUTPUT, step.model.prefix)
-        finding = self._finding(site, in_loss or suspects, Nonfinite(1, 0, None))
+        is_infinite = in_loss and all(self._kept[rank].has_infinite_loss for rank in in_loss)
+        finding = self._finding(
+            site, in_loss or suspects, Nonfinite(int(not is_infinite), int(bool(is_infinite)), None)
+        )
         index = step.indexes[0]
         finding.source = next((column.source for column in index.columns if column.role is Role.LOSS), None)
         finding.source_text = index.source_text(finding.source)

@@ -179,6 +179,13 @@ class Column(Struct, frozen=True, omit_defaults=True, gc=False):
     is_eval: bool = field(default=False, name="eval")
     modal: bool = False
     eval_mode: bool = False
+    # Whether the model returns it to the job. Then an infinite size is no mask.
+    is_result: bool = field(default=False, name="result")
+
+    @property
+    def may_be_masked(self) -> bool:
+        """A norm does not tell the sign of an infinity, and masked scores do no harm by themselves."""
+        return self.role is Role.OUTPUT and not self.is_result
 
 
 class Columns(Event, tag="columns"):
@@ -199,6 +206,9 @@ class StepKept(Event, tag="kept"):
     step: int
     # The phases of this process that were not finite in it.
     not_finite: list[Role] = field(default_factory=list)
+    # Whether some of the weights are only on other ranks.
+    is_part: bool = field(default=False, name="part")
+    has_infinite_loss: bool = field(default=False, name="infinite_loss")
 
 
 class End(Event, tag="end"):

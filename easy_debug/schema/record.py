@@ -143,7 +143,7 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     # Of an op or a collective, counted in the process or in the group.
     number: int | None = None
     inputs: list[OpInput] | None = None
-    # For the weight of a model that is never called, that model's prefix.
+    # For the weight of a model that is never called, that model's prefix. For a kept input, its model's first weight.
     module: str | None = None
     device: str | None = None
     # The autograd node that ran the op, or made the dump.
@@ -176,6 +176,11 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
         """Whether it stays when its step is thinned."""
         is_for_tokens = self.role is Role.RNG and self.partial
         return self.role not in _THINNED or self.is_model_input or is_for_tokens or self.kept or bool(self.gap)
+
+    @property
+    def is_alarm(self) -> bool:
+        """A step's first stays too. If the job throws those gradients away, no norm shows the NaN."""
+        return self.role is Role.LOCAL_GRAD and any(leaf.is_harmful for leaf in self.leaves)
 
     def describe(self) -> str:
         source = f", {self.source}" if self.source else ""

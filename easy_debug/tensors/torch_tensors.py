@@ -68,16 +68,21 @@ def is_ordinary(tensor: Any) -> bool:
     )
 
 
-def refuse_unless_readable(tensor: Any) -> None:
-    """Ask before any kernel reads it. FSDP frees the memory under a tensor, and reading that ends the process."""
-    accelerator.refuse_during_capture(tensor)
+def is_readable(tensor: Any) -> bool:
+    """FSDP frees the memory under a tensor, and reading that ends the process."""
     if not tensor.numel():
-        return
+        return True
     if tensor.is_contiguous():
         reach = tensor.numel()
     else:
         reach = 1 + sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())])
-    if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + reach) * tensor.element_size():
+    return tensor.untyped_storage().nbytes() >= (tensor.storage_offset() + reach) * tensor.element_size()
+
+
+def refuse_unless_readable(tensor: Any) -> None:
+    """Ask before any kernel reads it."""
+    accelerator.refuse_during_capture(tensor)
+    if not is_readable(tensor):
         raise EasyDebugError(_FREED)
 
 

@@ -24,11 +24,12 @@ from easy_debug.analysis.timeline import completeness, endings, stand_ins
 from easy_debug.analysis.timeline.coverage import Coverage
 from easy_debug.analysis.timeline.emptiness import Emptiness
 from easy_debug.analysis.timeline.file_integrity import FileIntegrity
-from easy_debug.analysis.timeline.kept_step import kept_steps, verify_command
+from easy_debug.analysis.timeline.kept_step import kept_steps, verify_command, why_not_replayable
 from easy_debug.base.progress import progress
 from easy_debug.base.selection import Selection, name_numbers, name_ranks, selects
 from easy_debug.base.text import count, some
 from easy_debug.schema.record import Record
+from easy_debug.schema.roles import place
 from easy_debug.store.runs import collective_log, lost_files
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.locate import local_names
@@ -95,6 +96,7 @@ class _Examination:
 
     def step(self, number: int, run_tasks: Mapper) -> None:
         step = Step(self.check, number)
+        gaps: dict[tuple[str, str | None], set[int]] = {}
         for index, records in self.reader.read_with_updates(number):
             self._show_laws(index, number, records)
             self.coverage.take(index, number, records)
@@ -102,6 +104,8 @@ class _Examination:
             self.files.take(index, records)
             step.order.take(index, records)
             records = self.check.select(records)
+            for record in (each for each in records if each.gap) if self.everything else ():
+                gaps.setdefault((place(record.role, record.name), record.gap), set()).add(index.rank)
             if not self.emptiness.has_values:
                 self.emptiness.take(leaf for record in records for leaf in record.leaves)
             self.matcher.take(
@@ -115,7 +119,9 @@ class _Examination:
         self.outcome.charts.mark(number, step.order.ranks, State.EQUAL)
         self.outcome.compared += len(step.matched.groups)
         for spot, ranks, cause in step.matched.gaps:
-            self.outcome.cannot_judge(f"{spot.place} was not recorded on {name_ranks(ranks)}: {cause}")
+            gaps.setdefault((spot.place, cause), set()).update(ranks)
+        for (what, why), lacking in gaps.items():
+            self.outcome.cannot_judge(f"{what} was not recorded on {name_ranks(lacking)}: {why}")
         for study in self.check.studies.values():
             study.end_step()
         for rule in self.rules:
@@ -172,7 +178,9 @@ class _Examination:
         """The finding on it has the command, but an earlier one may stand in its way."""
         said = [each.step for each in self.outcome.findings[:1] if each.kind is Kind.NONFINITE]
         for step in kept_steps(self.run)[:1]:
-            if step not in said and step in self.steps:
+            if step in self.steps and (reason := why_not_replayable(self.run, step)):
+                self.outcome.notes.append(f"step {step} cannot be replayed: {reason}")
+            elif step not in said and step in self.steps:
                 self.outcome.notes.append(
                     f"step {step} was not finite; replay it: {verify_command(self.run, step)}"
                 )

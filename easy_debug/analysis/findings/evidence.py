@@ -350,6 +350,7 @@ class Origin(Evidence):
 @dataclass
 class KeptForReplay(Evidence):
     command: str
+    has_many_ranks: bool = False
 
 
 @dataclass
@@ -360,6 +361,8 @@ class Replayed(Evidence):
     backward_node: str | None = None
     # Whether the op was given minus infinity on purpose, as a mask is.
     was_masked: bool = False
+    # Whether its backward pass started from random gradients, as the job's were too large to hold.
+    is_guessed: bool = False
 
 
 @dataclass

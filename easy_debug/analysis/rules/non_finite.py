@@ -5,7 +5,7 @@ from msgspec import structs
 from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
 from easy_debug.analysis.findings.evidence import CameFrom, CaughtLater, KeptForReplay, Nonfinite, Origin
 from easy_debug.analysis.findings.finding import Finding, Kind
-from easy_debug.analysis.timeline.kept_step import kept_steps, verify_command
+from easy_debug.analysis.timeline.kept_step import kept_steps, verify_command, why_not_replayable
 from easy_debug.analysis.timeline.nan_origin import Birth, LeafName, module_origin, op_origin
 from easy_debug.analysis.timeline.order import ByRank, order_of
 from easy_debug.analysis.timeline.topology import topology
@@ -112,8 +112,9 @@ class NonFinite(CheckRule):
         finding = self._finding_of(step, birth, ranks)
         if later := sorted(self._harmful.keys() - set(ranks)):
             finding.evidence.append(CaughtLater(later))
-        if step.number in kept_steps(self.check.run):
-            finding.evidence.append(KeptForReplay(verify_command(self.check.run, step.number)))
+        run = self.check.run
+        if step.number in kept_steps(run) and not why_not_replayable(run, step.number):
+            finding.evidence.append(KeptForReplay(verify_command(run, step.number), run.world_size > 1))
         return finding
 
     def _finding_of(self, step: Step, birth: Birth, ranks: list[int]) -> Finding:

@@ -20,7 +20,6 @@ from easy_debug.tensors import norms
 
 _NAN = Stats(nan_count=1, inf_count=0, neg_inf_count=0, rough=True)
 _INFINITY = Stats(nan_count=0, inf_count=1, neg_inf_count=0, rough=True)
-# A norm does not tell the sign. In an output, infinities may be masked scores, and do no harm by themselves.
 _MAY_BE_MASKED = Stats(nan_count=0, inf_count=1, neg_inf_count=1, rough=True)
 
 
@@ -61,7 +60,7 @@ def _with_size(column: Column, step: int, size: float) -> Record:
     record = template(column)
     stats = Stats(norm=size * math.sqrt(record.leaves[0].size))
     if not math.isfinite(size):
-        stats = _NAN if size != size else _MAY_BE_MASKED if column.role is Role.OUTPUT else _INFINITY
+        stats = _NAN if size != size else _MAY_BE_MASKED if column.may_be_masked else _INFINITY
     return structs.replace(record, step=step, leaves=[structs.replace(record.leaves[0], stats=stats)])
 
 

@@ -115,10 +115,12 @@ class Calls:
                 for value in tensors
                 if not (takes_turns and value.content.numel() > _MOST_ELEMENTS_IN_EACH_STEP)
             ],
+            are_results=site.is_root or site is self._outermost,
         )
         if site is self._outermost and (ends_pass or not site.is_root):
             self._outermost = None
             self._gradient_hooks += self._held.hold_output(site, tensors)
+        records.raise_if_asked()
 
     def record_output(self, site: ModuleSite, output: Any, ends_pass: bool) -> Record | None:
         """Return the template of the outputs' gradients, if they are wanted."""

@@ -13,7 +13,7 @@ from easy_debug.adapters import registry
 from easy_debug.adapters.interface import Held
 from easy_debug.adapters.model import ModelTree
 from easy_debug.base.errors import warn
-from easy_debug.capture.probes import final_weights, held_step, hidden_by_compile, watched_models
+from easy_debug.capture.probes import final_weights, hidden_by_compile, keeping, watched_models
 from easy_debug.capture.probes.claims import claims_on
 from easy_debug.capture.probes.filters import Filters
 from easy_debug.capture.probes.loss import record_loss
@@ -73,7 +73,7 @@ class ModelWatcher(Watcher):
             (shared_patches.generation_ends, "the generated tokens", passes.on_generated),
             (shared_patches.backward_begins, "the loss", self._on_backward),
             (before_any_update, "the model's state", self._on_others_update),
-            (held_step.keeping, "the step that went wrong", self._on_keeping),
+            (keeping.keeping, "the step that went wrong", self._on_keeping),
             (lifetime.ending, "the end of the run", self._on_end),
         ):
             self._attachments.listen(listeners, what, action)
@@ -141,7 +141,7 @@ class ModelWatcher(Watcher):
     def _on_end(self, error: BaseException | None) -> None:
         # A job may look at its loss and give up before the optimizer steps.
         if self._records.is_auto and self.clock.optimizers and self._is_open_step():
-            guarded("the step that went wrong", held_step.keep_if_wrong, self._records, {Role.OUTPUT, Role.LOSS})
+            guarded("the step that went wrong", keeping.keep_if_wrong, self._records)
         # After a failure the device may never answer.
         if error is None and self._final.is_due and self.model() is not None:
             guarded(final_weights.WHAT, self._final.record, self.model())
@@ -199,11 +199,12 @@ class ModelWatcher(Watcher):
             session.schedule.note_update(update.skipped)
         # Last, so that the device is still busy while all else is launched.
         if not update.skipped:
-            held_step.keep_if_wrong(self._records, {Role.LOSS, Role.GRAD})
+            keeping.keep_if_wrong(self._records)
+            self._records.raise_if_asked()
 
-    def _on_keeping(self, step: int, written: list[bool]) -> None:
-        if self._records.is_at(step) and self._records.session is not None:
-            written.append(self._step.held.write(self._step.tree()))
+    def _on_keeping(self, keeper: keeping.Keeper) -> None:
+        if self._records.is_at(keeper.step) and self._records.session is not None:
+            keeper.take(self._step.held, self._step.tree(), self.state, self._records)
 
     def _on_updated(self) -> None:
         weights, self._being_updated = self._being_updated, None

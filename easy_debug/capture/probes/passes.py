@@ -120,6 +120,8 @@ class Passes:
             ends_pass = not self._depth
         if not self.step.is_on(self.step.clock.now()):
             return None
+        if self._told and not site.is_root:
+            self.step.held.note_autocast()
         of_gradients = self.step.calls.record_output(site, output, ends_pass)
         if ends_pass and self.step.state.after_forward():
             self.step.tell_facts()

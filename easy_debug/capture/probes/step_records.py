@@ -15,7 +15,7 @@ from easy_debug.adapters.interface import Held
 from easy_debug.adapters.registry import local_part
 from easy_debug.capture.probes.filters import Filters
 from easy_debug.capture.probes.turns import Turns
-from easy_debug.capture.probes.watcher import raise_if_harmful
+from easy_debug.capture.probes.watcher import nonfinite_error, raise_if_harmful
 from easy_debug.capture.recording import environment, lifetime, schedule
 from easy_debug.capture.recording.drafts import Draft, Value
 from easy_debug.capture.recording.recorder import stored_bytes
@@ -26,7 +26,7 @@ from easy_debug.schema.events import Column
 from easy_debug.schema.layouts import FlatShard, Layout
 from easy_debug.schema.levels import Level
 from easy_debug.schema.record import Record
-from easy_debug.schema.roles import Phases, Role
+from easy_debug.schema.roles import Phases, Role, place
 from easy_debug.tensors.torch_tensors import dtype_name
 
 
@@ -103,28 +103,52 @@ class StepRecords:
         """Whether a parameter or a buffer gets its records in this step."""
         return not self.is_light or self.turns.visits(name)
 
-    def measure(self, role: Role, tensors: Iterable[Measured], scale: Any = None) -> None:
+    def measure(
+        self, role: Role, tensors: Iterable[Measured], scale: Any = None, are_results: bool = False
+    ) -> None:
         """At level auto, add their sizes to the step's norms. `scale` is a loss scale that they still carry."""
         session, step = self.session, self.step
         if not self.is_auto or role not in self.roles or session is None or step is None:
             return
         norms, columns = session.norms, []
         for key, tensor, kind in tensors:
-            number = norms.numbers.get((role, key), _NEW)
+            number = norms.numbers.get((role, key, are_results), _NEW)
             if number is _NEW:
-                number = norms.new_column((role, key), self._column(role, key, tensor, kind))
+                number = norms.new_column(
+                    (role, key, are_results), self._column(role, key, tensor, kind, are_results)
+                )
             if number is not None:
                 columns.append((number, tensor))
-        norms.add(step, self.is_light, columns, 1.0 if scale is None else float(scale))
+        norms.add(step, self.is_light, columns, 1.0 if scale is None else float(scale), are_results)
 
-    def _column(self, role: Role, key: ColumnKey, tensor: Any, kind: type | None) -> Column | None:
+    def raise_if_asked(self) -> None:
+        """Under `on_nonfinite="raise"`, judge the tensors that have only a size. This waits for an accelerator."""
+        if not (self.filters.raises and self.is_auto) or self.session is None or self.step is None:
+            return
+        for column, size in self.session.norms.not_finite():
+            if _stops_job(column.role):
+                where = place(column.role, column.name, column.path)
+                raise nonfinite_error(size != size, where, self.session.me.rank, self.step, column.source)
+
+    def _column(
+        self, role: Role, key: ColumnKey, tensor: Any, kind: type | None, is_result: bool
+    ) -> Column | None:
         name, path, is_eval, eval_mode = key
         if not self.filters.wants((name,), path, kind, tensor.dtype):
             return None
         shape = () if tensor.is_nested else tuple(local_part(tensor)[0].shape)
         source, is_modal = self.new(role).source_line, eval_mode is not None
         return Column(
-            role, name, path, dtype_name(tensor.dtype), shape, *source, is_eval, is_modal, bool(eval_mode)
+            role,
+            name,
+            path,
+            dtype_name(tensor.dtype),
+            shape,
+            *source,
+            is_eval,
+            is_modal,
+            bool(eval_mode),
+            is_result,
         )
 
     def number_of(self, optimizer: object) -> int:

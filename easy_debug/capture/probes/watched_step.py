@@ -39,7 +39,7 @@ class WatchedStep:
     ):
         self.model, self.state, self.records, self.sites, self.clock = model, state, records, sites, clock
         self._is_open, self._is_paused = is_open, is_paused
-        self.held = HeldStep(records, state, sites)
+        self.held = HeldStep(records, sites)
         self.calls = Calls(records, state, self.held, is_paused)
         self.local_gradients = LocalGradients(records, state, self.is_still_on)
         self.is_rehearsing = self.has_run = self.has_updated = self._has_trained = False

@@ -56,9 +56,13 @@ class Watcher:
             session.recorder.patience.is_limited = False
 
 
+def nonfinite_error(is_nan: bool, where: str, rank: int, step: int, source: str | None) -> NonfiniteError:
+    what = "a NaN" if is_nan else "an infinity"
+    return NonfiniteError(f"{what} (non-finite value) in {where} on rank {rank} at step {step}, {source}")
+
+
 def raise_if_harmful(record: Record, rank: int) -> None:
     for leaf in record.leaves:
         if leaf.is_harmful:
-            what = "a NaN" if leaf.counts.nan else "an infinity"
-            where = f"{place(record.role, record.name, leaf.path)} on rank {rank} at step {record.step}"
-            raise NonfiniteError(f"{what} (non-finite value) in {where}, {record.source}")
+            where = place(record.role, record.name, leaf.path)
+            raise nonfinite_error(bool(leaf.counts.nan), where, rank, record.step, record.source)

@@ -10,6 +10,7 @@ from easy_debug.base.interruptions import is_interruption
 from easy_debug.capture.recording import gaps
 from easy_debug.config import Settings
 from easy_debug.ranks.job import job
+from easy_debug.schema.levels import Level
 from easy_debug.store.runs.budget import BudgetSpentError, NoRoomError
 
 STORAGE = "storage"
@@ -26,11 +27,11 @@ def failed(settings: Settings, what: str, error: Exception) -> str:
     if settings.strict and not isinstance(error, BudgetSpentError):
         raise error
     if isinstance(error, NoRoomError):
-        cause = str(error)
+        cause, how = str(error), "" if settings.level is Level.AUTO else ", as with --level auto"
         warn_once(
             STORAGE,
             f"{cause}, so from {what} on only fingerprints are kept. "
-            "Free space, set a larger EASY_DUMP_MAX_BYTES, or record less, as with --level auto.",
+            f"Free space, set a larger EASY_DUMP_MAX_BYTES, or record less{how}.",
         )
     elif isinstance(error, OSError):
         cause = error.strerror or describe(error)

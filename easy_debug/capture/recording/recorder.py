@@ -40,6 +40,7 @@ class Recorder:
         self.put, self.flush, self.patience = self.queue.put, self.queue.flush, self.queue.patience
         # Of all values that were copied from a device, and of those that have been dealt with.
         self._copied_bytes = self._settled_bytes = 0
+        self._alarmed_step: int | None = None
 
     def capture(self, record: Record, values: Iterable[Value], exact: bool = True) -> Draft:
         """Take what is needed of the values before the job changes them. `exact` asks a fingerprint for a digest."""
@@ -101,11 +102,16 @@ class Recorder:
         try:
             if draft.tensors:
                 self._store(draft)
-            self.writer.record(record, draft.is_passing)
+            self.writer.record(record, draft.is_passing and not self._is_first_alarm(record))
         except OSError as error:
             failed(self.settings, place(record.role, record.name), error)
             return False
         return True
+
+    def _is_first_alarm(self, record: Record) -> bool:
+        is_first = record.step != self._alarmed_step and record.is_alarm
+        self._alarmed_step = record.step if is_first else self._alarmed_step
+        return is_first
 
     def _store(self, draft: Draft) -> None:
         record = draft.record

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from easy_debug.capture.summaries.norms import Norms
 from easy_debug.device.transfer import Transfer
 from easy_debug.schema.events import Column, Columns
 from easy_debug.schema.record import Record
-from easy_debug.schema.roles import Role
+from easy_debug.schema.roles import STEP_ORDER, Role
 from easy_debug.tensors import norms
 
 # A long evaluation is written in several records, so that its numbers do not pile up on the device.
@@ -45,27 +45,27 @@ class StepNorms:
         self._columns += [column] if column else []
         return self.numbers[key]
 
-    def add(self, step: int, is_partial: bool, tensors: Sequence[tuple[int, Any]], scale: float) -> None:
+    def add(
+        self, step: int, is_partial: bool, tensors: Sequence[tuple[int, Any]], scale: float, are_results: bool
+    ) -> None:
         if self._record is not None and (self._record.step != step or self._norms.waiting > _MOST_WAITING):
             self.hand_in()
         if self._record is None:
             self._record = Record(step=step, role=Role.NORMS, name=Role.NORMS.value, partial=is_partial, leaves=[])
-        self._norms.add(tensors, scale)
+        self._norms.add(tensors, scale, are_results)
 
-    def not_finite(self) -> Collection[Role]:
-        """Return the roles of training's columns that are not finite so far. This waits for an accelerator."""
+    def not_finite(self) -> list[tuple[Column, float]]:
+        """Return the columns that are not finite so far, in the order of a step. This waits for an accelerator."""
         if pending := self._norms.take_pending():
             Transfer(pending).receive(self._recorder.patience)
         sizes = self._norms.sizes
         if math.isfinite(sum(sizes.values())):
-            return ()
-        columns = ((self._columns[number], size) for number, size in sizes.items() if not math.isfinite(size))
-        # An output with infinities may be masked scores.
-        return {
-            each.role
-            for each, size in columns
-            if not each.is_eval and (size != size or each.role is not Role.OUTPUT)
-        }
+            return []
+        columns = ((self._columns[number], size) for number, size in sorted(sizes.items()))
+        wrong = [
+            (each, size) for each, size in columns if size != size or (size == math.inf and not each.may_be_masked)
+        ]
+        return sorted(wrong, key=lambda found: STEP_ORDER[found[0].role])
 
     def hand_in(self) -> None:
         record, gathered = self._record, self._norms

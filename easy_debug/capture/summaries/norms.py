@@ -17,6 +17,7 @@ from easy_debug.device import accelerator
 from easy_debug.device.isolation import unobserved
 from easy_debug.device.transfer import Pending
 from easy_debug.tensors import torch_tensors
+from easy_debug.tensors.norms import ABSENT
 
 # NumPy is quicker on smaller tensors, and torch's threads on larger.
 _FOR_NUMPY = 1 << 17
@@ -56,6 +57,22 @@ def _norm_on_host(tensor: torch.Tensor) -> float:
     return torch.linalg.vector_norm(tensor, dtype=torch.float64).item() if norm == math.inf else norm
 
 
+def _unless_masked(norm: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return norm.masked_fill(norm.isinf() & tensor.amax().isfinite(), ABSENT)
+
+
+@unobserved
+def _largest(tensor: torch.Tensor) -> float:
+    return tensor.amax().item()
+
+
+def _size_on_host(tensor: torch.Tensor, is_result: bool) -> float:
+    norm = _norm_on_host(tensor)
+    if is_result and norm == math.inf:
+        return ABSENT if math.isfinite(_largest(tensor)) else norm
+    return norm / math.sqrt(tensor.numel())
+
+
 class _OnDevice(Pending):
     def __init__(self, like: torch.Tensor, sizes: dict[int, float]):
         super().__init__(like)
@@ -69,7 +86,7 @@ class _OnDevice(Pending):
 
 def _keep_largest(sizes: dict[int, float], column: int, size: float) -> None:
     """A NaN counts as the largest."""
-    if size > sizes.get(column, -1.0) or size != size:
+    if size >= sizes.get(column, 0.0) or size != size:
         sizes[column] = size
 
 
@@ -81,8 +98,11 @@ class Norms:
         self._by_stream: dict[Any, _OnDevice] = {}
         self.waiting = 0
 
-    def add(self, tensors: Sequence[tuple[int, torch.Tensor]], scale: float) -> None:
-        """Take tensors with their columns. Those on an accelerator are measured by one kernel for each dtype."""
+    def add(self, tensors: Sequence[tuple[int, torch.Tensor]], scale: float, are_results: bool = False) -> None:
+        """Take tensors with their columns. Those on an accelerator are measured by one kernel for each dtype.
+
+        A model's result with minus infinity among finite scores gets no size, so an infinite one is an overflow.
+        """
         batches: dict[Any, list[tuple[int, torch.Tensor]]] = {}
         for column, tensor in tensors:
             if (size := None if accelerator.holds(tensor) else _common_size(tensor)) is not None:
@@ -92,18 +112,18 @@ class Norms:
             elif accelerator.holds(plain):
                 batches.setdefault((plain.device, plain.dtype), []).append((column, plain))
             else:
-                _keep_largest(self.sizes, column, _norm_on_host(plain) / math.sqrt(plain.numel()) / scale)
+                _keep_largest(self.sizes, column, _size_on_host(plain, are_results) / scale)
         for batch in batches.values():
-            self._launch(batch, scale)
+            self._launch(batch, scale, are_results)
 
     @unobserved
-    def _launch(self, batch: list[tuple[int, torch.Tensor]], scale: float) -> None:
+    def _launch(self, batch: list[tuple[int, torch.Tensor]], scale: float, are_results: bool) -> None:
         tensors = [tensor for _, tensor in batch]
         key = tensors[0].device, accelerator.stream_of(tensors[0])
         pending = self._by_stream.get(key) or self._by_stream.setdefault(key, _OnDevice(tensors[0], self.sizes))
         wide = torch.float32 if tensors[0].dtype in kernels.HALF else None
         norms = [norm_of(tensors[0])] if len(tensors) == 1 else torch._foreach_norm(tensors, 2, dtype=wide)
-        pending.results += norms
+        pending.results += map(_unless_masked, norms, tensors) if are_results else norms
         pending.columns += [(column, scale * math.sqrt(tensor.numel())) for column, tensor in batch]
         self.waiting += len(batch)
 

@@ -65,6 +65,8 @@ class RecordedModels:
 
     def _callee(self, call: Call) -> RecordedModel | None:
         """Return the model whose weights a call used, or the only one that it can be."""
+        if call[0].record.kept and (owner := self._owner(call[0].record.module or "")):
+            return owner
         for boundary in call:
             if owner := next((model for model in self.models if boundary.name in model.modules), None):
                 return owner

@@ -11,7 +11,7 @@ from easy_debug.analysis.laws.process_step import ProcessStep
 from easy_debug.analysis.matching.compared_run import chosen_attempt
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.timeline import completeness
-from easy_debug.analysis.timeline.kept_step import jobs_command, kept_steps
+from easy_debug.analysis.timeline.kept_step import jobs_command, kept_steps, why_not_replayable
 from easy_debug.base.errors import EasyDebugError
 from easy_debug.base.selection import selects
 from easy_debug.replay.recorded.mixing import Mixing
@@ -90,6 +90,9 @@ class Steps:
                 )
         if kept := self.kept_models():
             return kept
+        for number in self.kept:
+            if reason := why_not_replayable(self.run, number):
+                raise EasyDebugError(f"step {number} of {self.run.path} cannot be replayed: {reason}.")
         which = f" at --steps {self._options.steps.text}" if self._options.steps else ""
         raise EasyDebugError(
             f"{self.run.path} has no whole weights and inputs of a model{which}, and verify needs them. "
@@ -99,7 +102,7 @@ class Steps:
     def kept_models(self) -> list[ModelStep]:
         """Return what was written because a step went wrong. A large model's replicas leave its weights to one."""
         found = []
-        for number in self.kept:
+        for number in (each for each in self.kept if not why_not_replayable(self.run, each)):
             writers = self._translated(StepReader(self.run, [number], None, self.attempt).read_kept(number))
             found += [each for each in self._models.steps(number, writers) if each.passes]
         for weights in (each.held[Role.PARAM] for each in found):

@@ -58,13 +58,17 @@ def run_until_called(words: list[str], is_module: bool, wanted: Sequence[ModelSt
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     interceptions: list[Any] = []
     when_imported("torch", functools.partial(_intercept, wanted, use, interceptions))
+    advice = (
+        "give it the arguments for one device"
+        if "WORLD_SIZE" in os.environ
+        else "if it wants torchrun's variables, use torchrun --nproc-per-node 1 -m easy_debug verify"
+    )
     try:
         as_main.run(words, is_module)
     except Exception as error:
         as_main.report_uncaught(error)
         raise EasyDebugError(
-            f"{words[0]} failed before it called its model ({describe(error)}). It must run as one process; "
-            "if it wants torchrun's variables, use torchrun --nproc-per-node 1 -m easy_debug verify."
+            f"{words[0]} failed before it called its model ({describe(error)}). It must run as one process; {advice}."
         ) from None
     except SystemExit as leaving:
         if leaving.code not in (None, 0):

@@ -67,7 +67,8 @@ def _origin(evidence: facts.Origin, subject: Subject) -> list[str]:
 
 @lines.register
 def _kept(evidence: facts.KeptForReplay, subject: Subject) -> list[str]:
-    return [f"the step was kept; to find the op: {evidence.command}"]
+    for_one = ["if the script is told how many devices to use, tell it one"] if evidence.has_many_ranks else []
+    return [f"the step was kept; to find the op: {evidence.command}", *for_one]
 
 
 @lines.register
@@ -80,6 +81,8 @@ def _replayed(evidence: facts.Replayed, subject: Subject) -> list[str]:
         said.append(
             f"in the backward pass, in {evidence.backward_node}; the source line is that of its forward op"
         )
+    if evidence.backward_node and evidence.is_guessed:
+        said.append("the replay started from random gradients, as the job's were too large to hold")
     return said
 
 

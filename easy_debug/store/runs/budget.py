@@ -6,6 +6,7 @@ import shutil
 import time
 
 from easy_debug.base.errors import EasyDebugError
+from easy_debug.base.interruptions import tolerate
 from easy_debug.base.text import byte_size
 
 # Left free for the job's own checkpoints and logs, whatever the user's budget.
@@ -30,6 +31,12 @@ class Budget:
         self.used, self._spent = 0, False
         self._room, self._expires = 0, 0.0
         self._free_at_first: int | None = None
+
+    def discount_others(self) -> None:
+        """Count the half from what is free now and what we wrote, since the job's own checkpoints may have used it."""
+        with tolerate(OSError):
+            if self._free_at_first is not None:
+                self._free_at_first = min(self._free_at_first, shutil.disk_usage(self.folder).free + self.used)
 
     def give_back(self, size: int) -> None:
         self.used, self._spent = max(self.used - size, 0), False

@@ -70,7 +70,9 @@ def was_thinned(index: Index, records: list[Record]) -> bool:
 
 
 def thinned(records: list[Record]) -> list[Record]:
-    lasting = [record for record in records if record.is_lasting and record.role is not Role.DETAIL]
+    lasting = [
+        record for record in records if (record.is_lasting or record.is_alarm) and record.role is not Role.DETAIL
+    ]
     for record in lasting:
         record.partial = record.thinned = True
     return lasting

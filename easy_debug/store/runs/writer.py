@@ -197,6 +197,7 @@ class Writer:
         with self._lock:
             self._kept.spared.add(step)
             self._detail.spare()
+            self.budget.discount_others()
 
     def _close_pack(self) -> None:
         pack, self._pack = self._pack, None
