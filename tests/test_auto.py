@@ -20,8 +20,14 @@ from easy_debug import easy_dump
 from easy_debug.capture.probes.turns import Turns
 from easy_debug.capture.recording import schedule
 from easy_debug.capture.recording.background import Background
+from easy_debug.capture.recording.drafts import Drafter, Value
 from easy_debug.capture.recording.recorder import Recorder
 from easy_debug.capture.recording.write_queue import WriteQueue
+from easy_debug.config import Settings
+from easy_debug.schema.layouts import FlatShard
+from easy_debug.schema.levels import Level
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import Role
 from easy_debug.store.runs import detail
 from easy_debug.store.runs.step_reader import StepReader
 from easy_debug.store.runs.writer import Writer
@@ -263,12 +269,13 @@ def test_compare_takes_what_both_runs_have_and_says_so():
     run = Auto(steps=8).record()
     for level in ("auto", "fingerprint", "tensor"):
         report = ed.compare_runs(run, Auto(steps=8, level=level).record())
-        assert report.ok and "in 6 steps, only the batch, the loss" in str(report)
+        assert report.ok and "in 6 steps, only the batch, the loss" in str(report) and not report.warnings
+        assert level == "fingerprint" or report.verdict == "identical"
     first = ed.compare_runs(Other(steps=8).record(), run).first
     assert (first.phase, first.step) == ("input", 5)
 
 
-def test_later_losses_are_judged_while_runs_are_identical_and_else_must_stay_near():
+def test_later_losses_are_judged_while_runs_are_identical_and_else_pass_only_within_rounding():
     class Scaled(Auto):
         steps, noise, factor = 8, 0.0, 1.0
 
@@ -278,9 +285,28 @@ def test_later_losses_are_judged_while_runs_are_identical_and_else_must_stay_nea
     baseline = Scaled().record()
     first = ed.compare_runs(Scaled(factor=1.02).record(), baseline).first
     assert (first.phase, first.step) == ("loss", 5)
-    assert ed.compare_runs(Scaled(noise=3e-7, factor=1.02).record(), baseline, steps="0-6").verdict == "close"
-    report = ed.compare_runs(Scaled(noise=3e-7, factor=1.5).record(), baseline, steps="0-6")
-    assert report.verdict == "inconclusive" and "step 5" in str(report)
+    assert ed.compare_runs(Scaled(noise=3e-7).record(), baseline).verdict == "close"
+    for level in ("tensor", "fingerprint"):
+        assert ed.compare_runs(Scaled(factor=1.02, level=level).record(), baseline).first.step == 5
+    off = Scaled(noise=3e-7, factor=1.02).record()
+    report = ed.compare_runs(off, baseline, steps="0-6")
+    assert report.verdict == "inconclusive" and "loss is off by 0.02 at step 5" in str(report)
+    assert ed.compare_runs(off, baseline, steps="0-6", tolerance={"^loss$": 0.05}).ok
+    assert ed.compare_runs(off, baseline, steps="0-6", tolerance={"^loss$": 0.01}).first.step == 5
+
+
+def test_another_batch_is_no_pass_after_rounding():
+    class Rounds(Auto):
+        steps, noise, factor = 8, 0.0, 1.0
+
+        def batch(self, step, micro=0):
+            return super().batch(step, micro) * (self.factor if step == 5 else 1)
+
+        def loss(self, step, micro=0):
+            return super().loss(step) * (1 + self.noise)
+
+    first = ed.compare_runs(Rounds(noise=3e-7, factor=1.02).record(), Rounds().record()).first
+    assert (first.phase, first.step) == ("input", 5)
 
 
 def test_weights_that_drift_unseen_are_no_fault_and_no_pass(monkeypatch):
@@ -429,3 +455,27 @@ def test_gradients_that_the_job_throws_away_for_a_nan_are_still_found_once_thinn
 
     report = Skips(steps=20).check()
     assert "of steps 3-12 only" in str(report) and (report.first.code, report.first.step) == ("non-finite", 6)
+
+
+def test_moments_have_one_kind_of_digest_whichever_way_they_are_summarised():
+    def digest_of(offset):
+        moment = Value("exp_avg", numbers(8), FlatShard(shape=(4, 8), offset=offset))
+        record = Record(step=0, role=Role.OPTIMIZER_STATE, name="w", level=Level.FINGERPRINT, leaves=[])
+        return Drafter().draft(record, [moment], True, Settings()).record.leaves[0].digest
+
+    # The second begins in the middle of a row.
+    assert digest_of(0) == digest_of(3) is not None
+
+
+def test_an_activation_that_could_not_be_recorded_rules_out_a_pass(monkeypatch):
+    add = Drafter._add
+
+    def fail(self, draft, value, exact):
+        if draft.record.role is Role.GRAD_OUTPUT and draft.record.name == "1":
+            raise RuntimeError("no such kernel")
+        add(self, draft, value, exact)
+
+    monkeypatch.setattr(Drafter, "_add", fail)
+    with pytest.warns(match="no such kernel"):
+        report = ed.check(record("run", Loop()._train, level="fingerprint"))
+    assert report.verdict == "inconclusive" and "grad_output of 1 was not recorded" in str(report)

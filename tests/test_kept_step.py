@@ -20,6 +20,7 @@ import easy_debug as ed
 from easy_debug.analysis.timeline.kept_step import why_not_replayable
 from easy_debug.capture.probes import held_step
 from easy_debug.capture.probes.turns import Turns
+from easy_debug.capture.runtime import shared_patches
 from easy_debug.schema.events import StepKept
 from easy_debug.store.runs import budget
 from easy_debug.store.runs.run import Run
@@ -87,7 +88,7 @@ def test_the_module_and_the_op_are_found_from_the_kept_step(each_device, layer, 
     assert report.first.source == f"test_kept_step.py:{layer.forward.__code__.co_firstlineno + 1}"
     checked = ed.check(job.run)
     assert checked.first.step == AT and f"easy-debug verify --steps {AT} {job.run}" in str(checked)
-    assert phase != "output" or checked.first.name == "1"
+    assert (phase != "output" or checked.first.name == "1") and not checked.suspicions
     assert [path.name[:11] for path in sorted(job.run.glob("step_*"))][2:] == [f"step_{AT:06d}"]
 
 
@@ -380,6 +381,31 @@ def test_a_jagged_batch_is_held():
     assert Jagged().check().ok
 
 
+def test_autocast_that_a_framework_enters_inside_its_call_is_replayed():
+    class Framework(Job):
+        def build(self):
+            return nn.Sequential(nn.Linear(8, 8, bias=False), Overflows(), nn.Linear(8, 4))
+
+        def loss(self, step, micro=0):
+            batch = self.batch(step)
+            shared_patches.model_called.call(self.model, (batch,), {})
+            with torch.autocast("cpu", torch.bfloat16):
+                output = self.model.forward(batch)
+            shared_patches.model_returned.call(self.model, output)
+            return output.float().square().mean()
+
+    assert origin(Framework().replayed()) == ("non-finite", "output", "1", AT)
+
+
+def test_a_rank_is_not_blamed_for_a_gradient_that_unrecorded_ranks_added_to():
+    class Reduced(Job):
+        def between(self, step):
+            self.weights[0].grad.mul_(math.nan if step == AT else 1)
+
+    run = record("run", Reduced(layer=nn.Tanh)._train, world=2, ranks=[0], level="auto")
+    assert "a NaN arrives on rank 0" in (text := str(ed.check(run))) and "brought it from rank 1" in text
+
+
 def test_a_job_that_calls_only_the_parts_of_its_model():
     class InParts(Job):
         def loss(self, step, micro=0):
@@ -441,3 +467,33 @@ def test_a_nan_at_step_400_of_500_is_traced_by_the_command_that_check_prints():
     ran = python("-m", "torch.distributed.run", "--standalone", *command, check=False)
     assert "a NaN begins on rank 1 at step 400" in ran.stdout and "output of 1 " in ran.stdout
     assert "job.py:7" in ran.stdout and "aten.div" in ran.stdout
+
+
+PIPELINE = """
+    import torch, torch.distributed as dist
+    from torch import nn
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    class Root(nn.Module):
+        def forward(self, x):
+            return x * (1 + x.square().sum(-1, keepdim=True).sqrt())
+
+    dist.init_process_group("gloo")
+    is_last = dist.get_rank() == 1
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), *[Root()] * is_last)
+    schedule = ScheduleGPipe(PipelineStage(model, dist.get_rank(), 2, torch.device("cpu")), 2, nn.functional.mse_loss)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(5):
+        batch = torch.randn(4, 4) * (step != 4)
+        schedule.step(target=batch) if is_last else schedule.step(batch)
+        optimizer.step()
+        optimizer.zero_grad()
+    dist.destroy_process_group()
+"""
+
+
+def test_a_stage_is_not_blamed_for_the_gradient_that_the_next_one_sent():
+    needs_torch("2.6")
+    python(*torchrun(2), "-m", "easy_debug", "run", "--level", "auto", "--no-check", script(PIPELINE))
+    report = ed.check("logs/default")
+    assert (report.first.step, report.first.ranks, report.suspicions) == (4, [1], [])

@@ -167,7 +167,8 @@ class _RunComparison:
             self.comparison.job_numbers.setdefault(side.topology.micro_batches, JobNumber.MICRO_BATCHES)
         self.comparison.is_alike = self.aligner.alike
         self.tally.judge.unlike = not self.aligner.alike
-        self.tally.judge.drift.is_unfollowed |= self.partial.is_partial and self._has_rounded
+        self.partial.has_rounded |= not self.aligner.alike
+        self.tally.judge.drift.is_unfollowed |= self.partial.is_partial and self.partial.has_rounded
         self.tally.judge.start_step(pairs)
         self._skip_forgotten_models(pairs)
         for pair in _causes_first(pairs):
@@ -188,14 +189,10 @@ class _RunComparison:
                 self._keep_fit(pair, had_differed)
         self.review.end_step()
 
-    @property
-    def _has_rounded(self) -> bool:
-        return bool(self.outcome.inexact) or not self.aligner.alike
-
     def _note_doubts(self, pair: Pair) -> None:
         """Mark a pair whose measured difference would prove nothing."""
         self.unread.doubt(pair)
-        self.partial.doubt(pair, self._has_rounded)
+        self.partial.doubt(pair)
         if pair.role is Role.RNG and not pair.trouble:
             pair.skipped = pair.skipped or self._why_generator_is_skipped(pair)
         if pair.leeway and pair.results and (difference := _difference(pair)):

@@ -345,6 +345,8 @@ class Origin(Evidence):
     backward_node: str | None = None
     module: str | None = None
     saw_sources: bool = True
+    # Of a gradient, the ranks that may have added to it and were not looked at.
+    unseen_ranks: Sequence[int] = ()
 
 
 @dataclass

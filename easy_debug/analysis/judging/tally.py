@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from easy_debug.analysis.findings.charts import State
+from easy_debug.analysis.findings.evidence import Test
 from easy_debug.analysis.findings.outcome import NearestToLimit, Outcome
 from easy_debug.analysis.judging import explanation
 from easy_debug.analysis.judging.judge import Judge
@@ -128,6 +129,14 @@ class Tally:
                 self._passed(pair, *one)
         if rulings.wrong and pair.uncertain:
             self.remark(f"cannot be aligned: {pair.uncertain}", pair.place, unjudged=True)
+            return None
+        if pair.is_unfollowed and rulings.wrong and not worst.by_user and worst.failed is not Test.NONFINITE:
+            self.judge.drift.has_begun = True
+            self.outcome.cannot_judge(
+                f"{pair.place} is off by {worst.error:.2g} at step {pair.step}, and at level auto nothing shows "
+                "whether rounding took it so far. Record those steps at another level, or give a --tolerance."
+            )
+            self.outcome.charts.mark(pair.step, pair.ranks, State.UNJUDGED)
             return None
         return rulings
 

@@ -111,6 +111,12 @@ class ProcessStep:
             (record, size) for record, size in zip(records, self.sizes[places].tolist()) if 0 <= size < math.inf
         )
 
+    def has_any(self, role: Role) -> bool:
+        """In a partial step, whether a tensor of a role is other than zero. One that is not finite is."""
+        if self.sizes is None:
+            return False
+        return not (self.sizes[_columns_of(self.index, len(self.sizes))[role][0]] <= 0).all()
+
     def stored(self, record: Record) -> StoredRecord:
         return StoredRecord(structs.replace(record, step=self.number) if record.stands_in else record, self.index)
 

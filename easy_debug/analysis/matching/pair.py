@@ -47,6 +47,8 @@ class Pair:
     recipes: list[tuple[Recipe, Recipe]] = field(default_factory=list)
     # Why a difference would prove nothing.
     uncertain: str = ""
+    # Whether the steps before it have too few records to show how far rounding has taken it.
+    is_unfollowed: bool = False
     # The step's records, among which its producers are.
     sides: Sides | None = None
     # Whether it is a file's tensor that nothing fed, such as a checkpoint's.

@@ -17,11 +17,6 @@ from easy_debug.store.runs.stored_record import StoredRecord
 from easy_debug.tensors import dtypes, fingerprint
 from easy_debug.tensors.dense import Dense
 
-# Without the weights and activations behind a value, nothing says how far rounding may have taken it. Runs that are
-# further apart than this have drifted too far to be judged in any case.
-_NEAR = 0.1
-_UNEXPLAINED = "at level auto, nothing shows how far rounding may have taken it"
-
 
 def _is_partial(side: Side) -> bool:
     return side.facts.auto and any(
@@ -66,7 +61,8 @@ def _narrowed(side: Side, has_batch: bool) -> Side:
 class PartialSteps:
     def __init__(self) -> None:
         self._count, self.is_partial, self._has_batch = 0, False, True
-        self._far_since: int | None = None
+        # Whether any number has differed so far. An estimate of no difference does not count.
+        self.has_rounded = False
 
     def narrowed(self, sides: Sides, are_alike: bool) -> Sides:
         """Batches that are spread in different ways cannot be joined from their digests."""
@@ -76,18 +72,14 @@ class PartialSteps:
         self._count, self._has_batch = self._count + 1, self._has_batch and are_alike
         return _narrowed(sides[0], self._has_batch), _narrowed(sides[1], self._has_batch)
 
-    def doubt(self, pair: Pair, has_rounded: bool) -> None:
-        """Once the runs differ by rounding, leave out what was computed, and say so if it is far off."""
-        if not (self.is_partial and has_rounded and pair.tasks) or pair.role in (Role.OPTIMIZER, Role.RESULT):
+    def doubt(self, pair: Pair) -> None:
+        """Once the runs differ by rounding, what was computed may pass, but cannot be called wrong."""
+        if not pair.tasks or pair.role is Role.RNG or not dtypes.noise(pair.tasks[0].fits[0][0].leaf.dtype):
             return
-        differences = [result.difference for result in pair.results if result.difference]
-        if not dtypes.noise(pair.tasks[0].fits[0][0].leaf.dtype) or any(each.nonfinite for each in differences):
-            return
-        if any(each.error > _NEAR for each in differences):
-            self._far_since = pair.step if self._far_since is None else self._far_since
-            pair.trouble = f"not judged: it is far off from step {self._far_since} on, and {_UNEXPLAINED}"
-        elif any(each.unequal for each in differences):
-            pair.left_out = _UNEXPLAINED
+        is_given = pair.role is Role.OPTIMIZER or (pair.stored is not None and _is_batch(pair.stored.record))
+        pair.is_unfollowed = self.is_partial and self.has_rounded and not (is_given or pair.role is Role.RESULT)
+        differences = (result.difference for result in pair.results if result.difference)
+        self.has_rounded |= any(each.distance or (each.unequal and not each.is_estimate) for each in differences)
 
     def notes(self) -> list[str]:
         what = f"only {'the batch, ' * self._has_batch}the loss, the optimizer's settings and dumps were compared"

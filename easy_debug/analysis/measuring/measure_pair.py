@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from easy_debug.analysis.measuring.estimate import estimate
+from easy_debug.analysis.measuring.estimate import PRECISION, estimate
 from easy_debug.analysis.resharding.assembly import Assembly, Fit, Whole
 from easy_debug.base.errors import DamagedError, EasyDebugError, NoValueError
 from easy_debug.schema.leaf import Leaf
+from easy_debug.store.runs.read_values import StoredLeaf
+from easy_debug.tensors import fingerprint
 from easy_debug.tensors.difference import Advance, Basis, Bounds, Difference, measure
 from easy_debug.tensors.trees import numbers_as_array
 
@@ -72,6 +74,17 @@ def _of_others(source: Assembly, baseline: Assembly, variants: tuple[int, int]) 
     return Difference(unequal=int(a != b), discrete=True, pair=(a, b))
 
 
+def _has_bits_of(stored: StoredLeaf, other: Leaf) -> bool:
+    """A whole value has another kind of digest than a fingerprint, but that one can be made from it."""
+    leaf, theirs = stored.leaf, other.digest or ""
+    if not (stored.has_value and leaf.is_tensor and theirs.startswith(fingerprint.DIGEST_PREFIX)):
+        return False
+    try:
+        return (leaf.dtype, fingerprint.exact_digest(stored.load()), leaf.shape) == other.signature
+    except NoValueError:
+        return False
+
+
 def difference_of(
     source: Assembly,
     baseline: Assembly,
@@ -93,7 +106,12 @@ def difference_of(
             )
         except NoValueError:
             pass
-    return estimate(source, baseline, variants, bounds)
+    found = estimate(source, baseline, variants, bounds)
+    if source.is_single and baseline.is_single and found.error <= PRECISION:
+        own, other = (side.leaves(variant)[0] for side, variant in zip((source, baseline), variants))
+        if _has_bits_of(own, b) or _has_bits_of(other, a):
+            return Difference(size=b.size, norm=b.stats.norm or 0.0, nans=b.counts.nan, basis=Basis.VALUES)
+    return found
 
 
 def badness(difference: Difference) -> tuple[int, float, int]:

@@ -12,9 +12,12 @@ def _all_lost(update: Update) -> list[Breach]:
     if Role.GRAD not in (update.turns[0][0].index.facts.phases or ()):
         return []
     gradients = (record for _, turn in update.turns for record in turn.gradients.values())
-    if any(not record.leaves or any(leaf.finite_norm != 0 for leaf in record.leaves) for record in gradients):
+    if any(
+        not record.leaves or any(leaf.finite_norm != 0 or leaf.stats.nonfinite for leaf in record.leaves)
+        for record in gradients
+    ):
         return []
-    if any(size for process, _ in update.turns for _, size in process.measured(Role.GRAD)):
+    if any(process.has_any(Role.GRAD) for process, _ in update.turns):
         return []
     breaches = []
     for entry in (entry for entries in update.entries.values() for entry in entries):

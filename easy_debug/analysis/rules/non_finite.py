@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from msgspec import structs
 
 from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
@@ -13,6 +15,7 @@ from easy_debug.base.selection import name_numbers, name_ranks
 from easy_debug.schema.events import LossScale, SkippedStep
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Record
+from easy_debug.schema.roles import Role
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.stored_record import StoredRecord
 
@@ -20,6 +23,21 @@ from easy_debug.store.runs.stored_record import StoredRecord
 def _counts(leaf: Leaf) -> Nonfinite:
     stats = leaf.counts
     return Nonfinite(stats.nan, stats.inf, leaf.size if leaf.is_tensor and not stats.rough else None)
+
+
+def _without_handed_back(births: dict[int, Birth | None], stages: Mapping[int, int]) -> dict[int, Birth | None]:
+    """A light step has only the gradient of a stage's own output, and that is what the next stage sent."""
+    last = max((stages.get(rank, 0) for rank, birth in births.items() if birth), default=0)
+    return {
+        rank: birth
+        for rank, birth in births.items()
+        if not (
+            birth
+            and birth.stored.record.stands_in
+            and birth.site.role is Role.GRAD_OUTPUT
+            and stages.get(rank, 0) < last
+        )
+    }
 
 
 class NonFinite(CheckRule):
@@ -102,6 +120,7 @@ class NonFinite(CheckRule):
             }
         stages = topology(by_rank).stages
         order = {place: number for number, place in enumerate(order_of(by_rank, stages))}
+        births = _without_handed_back(births, stages)
         times = {rank: order[stages.get(rank, 0), birth.site] for rank, birth in births.items() if birth}
         if not times:
             return None
@@ -126,9 +145,11 @@ class NonFinite(CheckRule):
             return finding
         finding = self.finding_in(step, birth.stored, birth.leaf, ranks)
         finding.cause = birth.cause
+        everyone = range(self.check.run.attempt_at(step.number).world_size if record.role is Role.GRAD else 0)
+        unseen = [rank for rank in everyone if rank not in self.check.ranks]
         finding.evidence = [
             _counts(birth.leaf),
-            Origin(birth.previous, record.backward, record.module, birth.saw_sources),
+            Origin(birth.previous, record.backward, record.module, birth.saw_sources, unseen),
         ]
         return finding
 

@@ -169,4 +169,5 @@ def module_origin(records: Records, is_skipped: bool, habitual: Collection[LeafN
 def _saw_sources(site: Site, records: Records) -> bool:
     if site.role is Role.OUTPUT:
         return site._replace(role=Role.INPUT) in records
-    return site.role not in PARAMETER_GRADIENTS or any(other.role is Role.GRAD_OUTPUT for other in records)
+    of_outputs = (stored.record for other, stored in records.items() if other.role is Role.GRAD_OUTPUT)
+    return site.role not in PARAMETER_GRADIENTS or any(not record.stands_in for record in of_outputs)

@@ -228,6 +228,9 @@ class Drafter:
         # A job that only dumps may never leave step 0, and what is remembered would grow for ever.
         known_stats = None if record.role.traits.freeform else self._measured.stats
         leaf = cpu.summarise(path, content, record.level, tensor, exact, known_stats)
+        if record.role in _SUPPLEMENTS and leaf.digest and isinstance(content, Dense) and not is_stored:
+            # As the quick way makes it, which another rank's shard may have taken.
+            leaf.digest = digest(content)
         _change_digest(record, leaf, content)
         _add_samples(record, leaf, content)
         record.leaves.append(leaf)

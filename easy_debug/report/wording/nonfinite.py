@@ -31,6 +31,9 @@ _ORIGINS: dict[tuple[Role, Cause | None], str] = {
 @headline.register
 def _begins(evidence: facts.Nonfinite, subject: Subject) -> str:
     is_inherited = any(isinstance(other, facts.CameFrom) for other in subject.finding.evidence)
+    is_inherited |= any(
+        isinstance(other, facts.Origin) and other.unseen_ranks for other in subject.finding.evidence
+    )
     return f"{'a NaN' if evidence.nan else 'an infinity'} {'arrives' if is_inherited else 'begins'}{subject.where}"
 
 
@@ -60,6 +63,8 @@ def _origin(evidence: facts.Origin, subject: Subject) -> list[str]:
         said.append(
             f"in the backward pass, in {evidence.backward_node}; the source line is that of its forward op"
         )
+    if evidence.unseen_ranks:
+        said.append(f"the reduction may have brought it from {name_ranks(evidence.unseen_ranks)}, not seen here")
     if evidence.module:
         said.append(f"inside the module {evidence.module}")
     return said
