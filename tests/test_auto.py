@@ -295,6 +295,23 @@ def test_later_losses_are_judged_while_runs_are_identical_and_else_pass_only_wit
     assert ed.compare_runs(off, baseline, steps="0-6", tolerance={"^loss$": 0.01}).first.step == 5
 
 
+def test_a_loss_that_could_not_be_judged_hides_no_later_fault(monkeypatch):
+    monkeypatch.setattr(schedule, "_FULL_EVERY", 6)
+
+    class Blips(Auto):
+        steps, is_wrong = 7, False
+
+        def before(self, step):
+            if self.is_wrong and step == 6:
+                self.model[3].register_forward_hook(lambda module, args, output: output * 3, prepend=True)
+
+        def loss(self, step, micro=0):
+            return super().loss(step) * (1 + 3e-7 * self.is_wrong) + 0.01 * (self.is_wrong and step == 4)
+
+    first = ed.compare_runs(Blips(is_wrong=True).record(), Blips().record()).first
+    assert (first.name, first.step) == ("3", 6)
+
+
 def test_another_batch_is_no_pass_after_rounding():
     class Rounds(Auto):
         steps, noise, factor = 8, 0.0, 1.0

@@ -6,6 +6,7 @@ import io
 import os
 import shutil
 import signal
+import threading
 import time
 import warnings
 import weakref
@@ -433,3 +434,18 @@ def test_steps_that_were_lost_while_no_folder_could_be_made_are_marked_once_one_
         ed.set_step(2)
         action(numbers(1, 8))
     assert [ed.check(run, steps=steps).exit_status for steps in ("0,2", "1-2", "2")] == [2, 2, 0]
+
+
+def test_a_dump_from_a_side_thread_reads_no_gradient_that_training_may_be_clearing(monkeypatch):
+    from easy_debug.capture.probes.live_tensors import LiveModels
+
+    threads, held = [], LiveModels._held
+    monkeypatch.setattr(
+        LiveModels, "_held", lambda self: (threads.append(threading.current_thread()), held(self))[1]
+    )
+    with recording("run") as run:
+        thread = threading.Thread(target=ed.easy_dump, args=(numbers(3), "side"))
+        thread.start()
+        thread.join()
+        ed.easy_dump(numbers(3), "main")
+    assert set(threads) == {threading.main_thread()} and len(ed.open_run(run).records()) == 2

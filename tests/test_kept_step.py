@@ -1,5 +1,6 @@
 """At level auto, the step that goes wrong is written whole, and `verify` replays it."""
 
+import functools
 import math
 import shlex
 import shutil
@@ -311,6 +312,65 @@ def test_a_job_that_is_to_raise_does_so_in_a_light_step_and_keeps_it(monkeypatch
         with ed.watch(model, optimizer, on_nonfinite="raise"):
             train(model, optimizer, AT + 2, job.batch)
     assert origin(ed.verify(run, job.build(), steps=AT))[2:] == ("1", AT)
+
+
+@pytest.mark.parametrize("at", [1, AT])
+def test_a_job_that_catches_the_error_goes_on_and_its_nan_is_found(at):
+    model, caught = Job().build(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with recording("run", level="auto") as run, ed.watch(model, optimizer, on_nonfinite="raise"):
+        for step in range(AT + 3):
+            try:
+                train(model, optimizer, 1, lambda _: numbers(6, 8, seed=step) * (step != at))  # noqa: B023
+            except FloatingPointError:
+                caught.append(step)
+    assert caught == [at] and origin(ed.check(run)) == ("non-finite", "output", "1", at)
+
+
+class Extras(nn.Sequential):
+    """It has a masked weight, and returns a mask and a metric."""
+
+    def __init__(self, *layers):
+        super().__init__(*layers)
+        self.prior = nn.Parameter(torch.tensor([0.0, 0.1, 0.2, -math.inf]))
+
+    def forward(self, x):
+        scores = (super().forward(x) + self.prior).softmax(-1)
+        return scores, torch.tensor([0, 0, math.inf]), x.sum().detach() * self.factor
+
+
+class WithExtras(Job):
+    has_bad_metric = False
+
+    def build(self):
+        model = Extras(*Last.build(self))
+        model.factor = 1.0
+        return model
+
+    def loss(self, step, micro=0):
+        self.model.factor = math.nan if self.has_bad_metric and step == 3 else 1.0
+        return self.model(self.batch(step))[0].square().mean()
+
+
+def test_masks_in_a_weight_or_a_result_are_no_fault(each_device, monkeypatch):
+    monkeypatch.setattr(Turns, "visits", lambda *_: False)
+    monkeypatch.setattr(ed, "watch", functools.partial(ed.watch, on_nonfinite="raise"))
+    assert WithExtras(steps=AT).check().ok
+
+
+def test_the_kept_step_is_not_spent_on_a_metric():
+    assert origin(WithExtras(has_bad_metric=True).replayed())[1:] == ("output", "1", AT)
+
+
+def test_a_masked_row_that_the_job_leaves_out_is_not_blamed_for_its_loss():
+    class Pads(Last):
+        layer = Masks
+
+        def loss(self, step, micro=0):
+            scores = self.model(Loop.batch(self, step).index_fill(0, torch.tensor(0), 0))
+            return scores[1:].softmax(-1).square().mean() * (math.nan if step == AT else 1)
+
+    assert origin(Pads().replayed())[1] == "loss"
 
 
 def test_a_step_for_which_there_is_no_room_is_not_said_to_be_kept():

@@ -59,9 +59,12 @@ def _is_harmful(tensor: Tensor) -> bool:
     return found is not None and not (found[1] and found[0].inf < tensor.numel())
 
 
-def _has_masked_row(tensor: Tensor) -> bool:
-    """A softmax of such scores is NaN."""
-    return counts_of(tensor) is not None and bool(tensor.amax(-1).isneginf().any())
+def _has_fatal_row(scores: Tensor, gradient: Tensor | None) -> bool:
+    """A softmax of a row that is all masked is NaN, unless the job leaves that row out."""
+    if not scores.dim() or counts_of(scores) is None:
+        return False
+    rows = scores.amax(-1).isneginf()
+    return bool(rows.any() if gradient is None else gradient[rows].isnan().any())
 
 
 class KeptReplay:
@@ -154,13 +157,14 @@ class KeptReplay:
     def _replay(self, each: Pass) -> None:
         tracer = NanTracer()
         self._reference.clear_gradients()
-        has_bad_loss = not self._ranks_that_saw(Role.LOSS).isdisjoint(each.ranks)
+        bad_losses = self._ranks_that_saw(Role.LOSS).intersection(each.ranks)
         with eager(allows_autocast=True):
             with self._naming_modules(tracer):
                 outputs = {value.path: value.content for value in tensors_in(self._forward(each, tracer))}
-            spoilt = (
-                out for out in outputs.values() if _is_harmful(out) or (has_bad_loss and _has_masked_row(out))
-            )
+            spoilt = list(filter(_is_harmful, outputs.values()))
+            if not all(self._kept[rank].has_infinite_loss for rank in bad_losses):
+                given = self._gradients(each, outputs)
+                spoilt += (output for path, output in outputs.items() if _has_fatal_row(output, given.get(path)))
             births = list(map(tracer.birth_of, spoilt))
             if not any(births):
                 births = self._go_back(each, outputs, tracer)

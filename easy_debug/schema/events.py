@@ -179,13 +179,13 @@ class Column(Struct, frozen=True, omit_defaults=True, gc=False):
     is_eval: bool = field(default=False, name="eval")
     modal: bool = False
     eval_mode: bool = False
-    # Whether the model returns it to the job. Then an infinite size is no mask.
+    # Whether the model returns it to the job, to be trained on. Then an infinite size is no mask.
     is_result: bool = field(default=False, name="result")
 
     @property
     def may_be_masked(self) -> bool:
         """A norm does not tell the sign of an infinity, and masked scores do no harm by themselves."""
-        return self.role is Role.OUTPUT and not self.is_result
+        return self.role in (Role.OUTPUT, Role.PARAM) and not self.is_result
 
 
 class Columns(Event, tag="columns"):

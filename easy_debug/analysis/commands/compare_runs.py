@@ -242,9 +242,21 @@ class _RunComparison:
             self.outcome.note_inexact(f"{pair.place}, taken for {_describe_guesses(*recipes)}")
 
     def _report_drift(self) -> None:
-        since = self.tally.judge.drift.since
+        since, unfollowed = self.tally.judge.drift.since, self.tally.unfollowed
+        if unfollowed:
+            first, worst = unfollowed[0], max(unfollowed, key=lambda each: each[1])
+            shown = (
+                f"{what} is off by {error:.2g} at step {step}"
+                for step, error, what in dict.fromkeys([first, worst])
+            )
+            self.outcome.cannot_judge(
+                f"{' and '.join(shown)}; at level auto nothing shows whether rounding took it so far. "
+                "Record those steps at another level, or give a --tolerance."
+            )
         if since is not None:
-            judged = [step for step in self.steps if step < since]
+            judged = [
+                step for step in self.steps if step < (min(since, unfollowed[0][0]) if unfollowed else since)
+            ]
             rest = f"{name_numbers('step', judged)} could be judged" if judged else "no step could be judged whole"
             self.outcome.cannot_judge(
                 f"from step {since} on, the runs have drifted so far apart that a fault could hide; {rest}"

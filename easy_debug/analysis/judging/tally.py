@@ -61,6 +61,8 @@ class Tally:
         self._emptiness = Emptiness()
         # Of the value that came nearest to its limit, the share of it that it took.
         self._nearest = 0.0
+        # The step, the error and the place of each value that was too far off to pass without its past.
+        self.unfollowed: list[tuple[int, float, str]] = []
         self._remarks: dict[str, dict[str, None]] = {}
         self._unjudged: dict[str, dict[str, None]] = {}
         self._left_out: dict[str, dict[str, None]] = {}
@@ -131,11 +133,7 @@ class Tally:
             self.remark(f"cannot be aligned: {pair.uncertain}", pair.place, unjudged=True)
             return None
         if pair.is_unfollowed and rulings.wrong and not worst.by_user and worst.failed is not Test.NONFINITE:
-            self.judge.drift.has_begun = True
-            self.outcome.cannot_judge(
-                f"{pair.place} is off by {worst.error:.2g} at step {pair.step}, and at level auto nothing shows "
-                "whether rounding took it so far. Record those steps at another level, or give a --tolerance."
-            )
+            self.unfollowed.append((pair.step or 0, worst.error, pair.place))
             self.outcome.charts.mark(pair.step, pair.ranks, State.UNJUDGED)
             return None
         return rulings

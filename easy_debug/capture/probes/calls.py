@@ -13,11 +13,12 @@ from easy_debug.capture.probes.arguments import describe_arguments
 from easy_debug.capture.probes.filters import tensors_in
 from easy_debug.capture.probes.graph import Point, point_of
 from easy_debug.capture.probes.held_step import HeldStep
+from easy_debug.capture.probes.keeping import raise_if_asked
 from easy_debug.capture.probes.model_state import ModelState
 from easy_debug.capture.probes.module_sites import ModuleSite
 from easy_debug.capture.probes.output_gradients import hook_gradient
 from easy_debug.capture.probes.producers import producers
-from easy_debug.capture.probes.step_records import Named, StepRecords
+from easy_debug.capture.probes.step_records import Measured, Named, StepRecords
 from easy_debug.capture.recording.drafts import Descent, Value
 from easy_debug.capture.runtime import autograd
 from easy_debug.capture.runtime.hooks import Hook
@@ -108,19 +109,20 @@ class Calls:
         module, records = site.module(), self._records
         eval_mode = not module.training if site.is_modal and module is not None else None
         takes_turns = records.is_light and not (site.has_children or site.is_root or records.visits(site.name))
-        records.measure(
-            Role.OUTPUT,
-            [
-                ((site.name, value.path, self.is_eval, eval_mode), value.content, site.kind)
-                for value in tensors
-                if not (takes_turns and value.content.numel() > _MOST_ELEMENTS_IN_EACH_STEP)
-            ],
-            are_results=site.is_root or site is self._outermost,
-        )
+        measured: list[Measured] = [
+            ((site.name, value.path, self.is_eval, eval_mode), value.content, site.kind)
+            for value in tensors
+            if not (takes_turns and value.content.numel() > _MOST_ELEMENTS_IN_EACH_STEP)
+        ]
+        if site.is_root or site is self._outermost:
+            # What needs no gradient may be a mask or a metric.
+            records.measure(Role.OUTPUT, [each for each in measured if each[1].requires_grad], are_results=True)
+            measured = [each for each in measured if not each[1].requires_grad]
+        records.measure(Role.OUTPUT, measured)
         if site is self._outermost and (ends_pass or not site.is_root):
             self._outermost = None
             self._gradient_hooks += self._held.hold_output(site, tensors)
-        records.raise_if_asked()
+        raise_if_asked(records)
 
     def record_output(self, site: ModuleSite, output: Any, ends_pass: bool) -> Record | None:
         """Return the template of the outputs' gradients, if they are wanted."""

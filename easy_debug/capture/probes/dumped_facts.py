@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from easy_debug.capture.probes.dumped_copies import Copies
 from easy_debug.capture.probes.live_tensors import live
 from easy_debug.capture.probes.producers import new_descent, producers
 from easy_debug.capture.recording.drafts import Descent
+from easy_debug.capture.runtime import autograd
 from easy_debug.device.isolation import unobserved
 from easy_debug.schema.leaf import Leaf, Use
 from easy_debug.schema.record import Record
@@ -48,6 +50,11 @@ class _Known:
         return self.leaf_at(point) is not None
 
 
+def _may_race_training() -> bool:
+    """Reading a parameter's gradient while another thread clears it ends the process. Autograd's threads are waited for."""
+    return threading.current_thread() is not threading.main_thread() and autograd.current_node() is None
+
+
 class DumpedFacts:
     """Of one run."""
 
@@ -66,6 +73,8 @@ class DumpedFacts:
             for path, leaf in leaves.items()
             if isinstance(leaf, torch.Tensor) and leaf.requires_grad
         }
+        if len(told) == len(leaves) or _may_race_training():
+            return told
         copies = self._copies.of(record, {path: leaf for path, leaf in leaves.items() if path not in told})
         return told | {
             path: Told(use, arithmetic, Descent(0, kinked=has_kink))

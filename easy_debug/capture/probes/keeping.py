@@ -15,7 +15,8 @@ from easy_debug.base.selection import unpack_numbers
 from easy_debug.capture.probes import model_state
 from easy_debug.capture.probes.held_step import HeldPass, HeldStep
 from easy_debug.capture.probes.model_state import ModelState
-from easy_debug.capture.probes.step_records import Named, StepRecords, is_large
+from easy_debug.capture.probes.step_records import Named, StepRecords, is_large, stops_job
+from easy_debug.capture.probes.watcher import nonfinite_error
 from easy_debug.capture.recording.drafts import Draft, Value
 from easy_debug.capture.recording.failures import warn_once
 from easy_debug.capture.recording.session import Session
@@ -23,7 +24,7 @@ from easy_debug.schema.events import Column, StepKept
 from easy_debug.schema.layouts import FlatShard, Layout, MeshShard, Replicated
 from easy_debug.schema.levels import Level
 from easy_debug.schema.record import Record
-from easy_debug.schema.roles import Role
+from easy_debug.schema.roles import Role, place
 
 _OVERWRITTEN = "the job changed or freed it, and it was too large to copy"
 
@@ -96,7 +97,7 @@ class Keeper:
 
 
 def _spoils_step(column: Column) -> bool:
-    """Only one step is kept, so it is not spent on a NaN that the model masks away itself."""
+    """Only one step is kept, so it is not spent on a NaN that the model masks away itself, or on a metric."""
     return column.role is not Role.OUTPUT or column.is_result
 
 
@@ -126,3 +127,17 @@ def keep_if_wrong(records: StepRecords) -> None:
         ("kept", session.writer.id),
         f"step {step} is not finite{outcome}. Next: easy-debug check {shlex.quote(session.run_folder)}",
     )
+
+
+def raise_if_asked(records: StepRecords) -> None:
+    """Under `on_nonfinite="raise"`, judge a light step's sizes. This waits for a device."""
+    session, step = records.session, records.step
+    if not (records.filters.raises and records.is_light) or session is None or step is None:
+        return
+    for column, size in session.norms.not_finite():
+        if stops_job(column.role):
+            keep_if_wrong(records)
+            # The job may catch the error, and go on with another batch in the same step.
+            session.norms.hand_in()
+            where = place(column.role, column.name, column.path)
+            raise nonfinite_error(size != size, where, session.me.rank, step, column.source)

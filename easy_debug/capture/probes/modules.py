@@ -200,7 +200,7 @@ class ModelWatcher(Watcher):
         # Last, so that the device is still busy while all else is launched.
         if not update.skipped:
             keeping.keep_if_wrong(self._records)
-            self._records.raise_if_asked()
+            keeping.raise_if_asked(self._records)
 
     def _on_keeping(self, keeper: keeping.Keeper) -> None:
         if self._records.is_at(keeper.step) and self._records.session is not None:

@@ -15,7 +15,7 @@ from easy_debug.adapters.interface import Held
 from easy_debug.adapters.registry import local_part
 from easy_debug.capture.probes.filters import Filters
 from easy_debug.capture.probes.turns import Turns
-from easy_debug.capture.probes.watcher import nonfinite_error, raise_if_harmful
+from easy_debug.capture.probes.watcher import raise_if_harmful
 from easy_debug.capture.recording import environment, lifetime, schedule
 from easy_debug.capture.recording.drafts import Draft, Value
 from easy_debug.capture.recording.recorder import stored_bytes
@@ -26,7 +26,7 @@ from easy_debug.schema.events import Column
 from easy_debug.schema.layouts import FlatShard, Layout
 from easy_debug.schema.levels import Level
 from easy_debug.schema.record import Record
-from easy_debug.schema.roles import Phases, Role, place
+from easy_debug.schema.roles import Phases, Role
 from easy_debug.tensors.torch_tensors import dtype_name
 
 
@@ -55,7 +55,7 @@ def is_large(weights: Sequence[Held]) -> bool:
     return sum(sizes) > schedule.MOST_WEIGHT_BYTES
 
 
-def _stops_job(role: Role) -> bool:
+def stops_job(role: Role) -> bool:
     """Whether `on_nonfinite="raise"` applies. Under a loss scaler, gradients overflow by design."""
     return role.traits.must_be_finite and not (role.carries_loss_scale and updates.loss_is_scaled)
 
@@ -120,15 +120,6 @@ class StepRecords:
             if number is not None:
                 columns.append((number, tensor))
         norms.add(step, self.is_light, columns, 1.0 if scale is None else float(scale), are_results)
-
-    def raise_if_asked(self) -> None:
-        """Under `on_nonfinite="raise"`, judge the tensors that have only a size. This waits for an accelerator."""
-        if not (self.filters.raises and self.is_auto) or self.session is None or self.step is None:
-            return
-        for column, size in self.session.norms.not_finite():
-            if _stops_job(column.role):
-                where = place(column.role, column.name, column.path)
-                raise nonfinite_error(size != size, where, self.session.me.rank, self.step, column.source)
 
     def _column(
         self, role: Role, key: ColumnKey, tensor: Any, kind: type | None, is_result: bool
@@ -224,7 +215,7 @@ class StepRecords:
             # These stay for good, and their digests and statistics say all that the laws ask.
             record.level = Level.STATS
         draft = session.recorder.capture(record, values, exact)
-        raises = self.filters.raises and _stops_job(role)
+        raises = self.filters.raises and stops_job(role)
         self.hand_in(draft, now=raises)
         if raises:
             raise_if_harmful(record, session.me.rank)

@@ -136,7 +136,10 @@ class WriteQueue:
         if captures.is_under_way or self.is_own_thread:
             return
         while self._deferred:
-            self._deferred.pop()()
+            with self._lock:
+                action = self._deferred.pop() if self._deferred else None
+            if action:
+                action()
         while True:
             self._background.drain()
             with self._lock:
