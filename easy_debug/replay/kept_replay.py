@@ -6,7 +6,7 @@ import contextlib
 import functools
 import linecache
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -81,6 +81,9 @@ class KeptReplay:
 
     def _ranks_that_saw(self, role: Role) -> set[int]:
         return {rank for rank, event in self._kept.items() if role in event.not_finite}
+
+    def _saw_nan_loss(self, ranks: Iterable[int]) -> bool:
+        return any(not self._kept[rank].has_infinite_loss for rank in self._ranks_that_saw(Role.LOSS) & set(ranks))
 
     @contextlib.contextmanager
     def _naming_modules(self, tracer: NanTracer) -> Iterator[None]:
@@ -157,12 +160,11 @@ class KeptReplay:
     def _replay(self, each: Pass) -> None:
         tracer = NanTracer()
         self._reference.clear_gradients()
-        bad_losses = self._ranks_that_saw(Role.LOSS).intersection(each.ranks)
         with eager(allows_autocast=True):
             with self._naming_modules(tracer):
                 outputs = {value.path: value.content for value in tensors_in(self._forward(each, tracer))}
             spoilt = list(filter(_is_harmful, outputs.values()))
-            if not all(self._kept[rank].has_infinite_loss for rank in bad_losses):
+            if self._saw_nan_loss(each.ranks):
                 given = self._gradients(each, outputs)
                 spoilt += (output for path, output in outputs.items() if _has_fatal_row(output, given.get(path)))
             births = list(map(tracer.birth_of, spoilt))
@@ -223,10 +225,8 @@ class KeptReplay:
         if not (in_loss or suspects):
             return None
         site = Site(Role.LOSS, "loss") if in_loss else Site(Role.GRAD_OUTPUT, step.model.prefix)
-        is_infinite = in_loss and all(self._kept[rank].has_infinite_loss for rank in in_loss)
-        finding = self._finding(
-            site, in_loss or suspects, Nonfinite(int(not is_infinite), int(bool(is_infinite)), None)
-        )
+        is_nan = not in_loss or self._saw_nan_loss(in_loss)
+        finding = self._finding(site, in_loss or suspects, Nonfinite(int(is_nan), int(not is_nan), None))
         index = step.indexes[0]
         finding.source = next((column.source for column in index.columns if column.role is Role.LOSS), None)
         finding.source_text = index.source_text(finding.source)

@@ -18,7 +18,6 @@ from easy_debug.analysis.findings.charts import Charts
 from easy_debug.analysis.findings.finding import Cause, Finding
 from easy_debug.analysis.findings.outcome import Checked, Outcome, Status
 from easy_debug.analysis.timeline import completeness, endings
-from easy_debug.analysis.timeline.kept_step import why_not_replayable
 from easy_debug.base.errors import DamagedError, EasyDebugError, NoValueError
 from easy_debug.base.progress import progress
 from easy_debug.base.selection import name_numbers, name_ranks
@@ -141,8 +140,7 @@ class _Verification:
 
     def _trace_kept_step(self) -> None:
         """It went wrong in the job, so a replay in which nothing does is no pass."""
-        lacks = filter(None, (why_not_replayable(self._steps.run, step) for step in self._steps.kept))
-        reasons = [f"cannot be replayed: {lack}." for lack in lacks]
+        reasons = [f"cannot be replayed: {reason}." for reason in self._steps.obstacles.values()]
         findings: list[Finding] = []
         for own in self._steps.kept_models():
             try:

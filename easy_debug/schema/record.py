@@ -179,7 +179,7 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
 
     @property
     def is_alarm(self) -> bool:
-        """A step's first stays too. If the job throws those gradients away, no norm shows the NaN."""
+        """A step's first such record outlasts thinning. If the job throws its gradients away, no norm shows the NaN."""
         return self.role is Role.LOCAL_GRAD and any(leaf.is_harmful for leaf in self.leaves)
 
     def describe(self) -> str:

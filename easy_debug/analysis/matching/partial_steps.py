@@ -74,6 +74,8 @@ class PartialSteps:
 
     def doubt(self, pair: Pair) -> None:
         """Once the runs differ by rounding, what was computed may pass, but cannot be called wrong."""
+        if self.has_rounded and not self.is_partial:
+            return
         if not pair.tasks or pair.role is Role.RNG or not dtypes.noise(pair.tasks[0].fits[0][0].leaf.dtype):
             return
         is_given = pair.role is Role.OPTIMIZER or (pair.stored is not None and _is_batch(pair.stored.record))

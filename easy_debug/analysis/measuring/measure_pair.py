@@ -42,13 +42,16 @@ class Result:
     damaged: bool = False
 
 
+def _no_difference(leaf: Leaf, basis: Basis) -> Difference:
+    return Difference(size=leaf.size, norm=leaf.stats.norm or 0.0, nans=leaf.counts.nan, basis=basis)
+
+
 def recorded_as_equal(a: Leaf, b: Leaf) -> Difference | None:
     """Return what there is to know of two leaves whose index lines already say that they are equal."""
     signature = a.signature
     if signature[1] is None or signature != b.signature or not (a.is_exact or a.stats == b.stats):
         return None
-    basis = Basis.VALUES if a.is_exact else Basis.SKETCH
-    return Difference(size=b.size, norm=b.stats.norm or 0.0, nans=b.counts.nan, basis=basis)
+    return _no_difference(b, Basis.VALUES if a.is_exact else Basis.SKETCH)
 
 
 def settled_by_index(task: Task) -> Result | None:
@@ -80,7 +83,7 @@ def _has_bits_of(stored: StoredLeaf, other: Leaf) -> bool:
     if not (stored.has_value and leaf.is_tensor and theirs.startswith(fingerprint.DIGEST_PREFIX)):
         return False
     try:
-        return (leaf.dtype, fingerprint.exact_digest(stored.load()), leaf.shape) == other.signature
+        return stored.portable_signature() == other.signature
     except NoValueError:
         return False
 
@@ -110,7 +113,7 @@ def difference_of(
     if source.is_single and baseline.is_single and found.error <= PRECISION:
         own, other = (side.leaves(variant)[0] for side, variant in zip((source, baseline), variants))
         if _has_bits_of(own, b) or _has_bits_of(other, a):
-            return Difference(size=b.size, norm=b.stats.norm or 0.0, nans=b.counts.nan, basis=Basis.VALUES)
+            return _no_difference(b, Basis.VALUES)
     return found
 
 

@@ -228,7 +228,8 @@ class Drafter:
         # A job that only dumps may never leave step 0, and what is remembered would grow for ever.
         known_stats = None if record.role.traits.freeform else self._measured.stats
         leaf = cpu.summarise(path, content, record.level, tensor, exact, known_stats)
-        if record.role in _SUPPLEMENTS and leaf.digest and isinstance(content, Dense) and not is_stored:
+        is_sketched = record.level is Level.FINGERPRINT and isinstance(content, Dense)
+        if is_sketched and record.role in _SUPPLEMENTS and leaf.digest:
             # As the quick way makes it, which another rank's shard may have taken.
             leaf.digest = digest(content)
         _change_digest(record, leaf, content)

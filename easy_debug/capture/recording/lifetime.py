@@ -104,6 +104,7 @@ def close() -> None:
     global _session
     with _lock:
         try:
+            # While the session is still set, so that a finaliser on the writing thread does not ask for the lock.
             with tolerate(OSError):
                 flush_recorder()
         finally:

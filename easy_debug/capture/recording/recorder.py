@@ -88,12 +88,13 @@ class Recorder:
         self._write_detail()
 
     def _write_detail(self) -> None:
-        step = self.writer.detail_step
+        if (step := self.writer.detail_step) is None:
+            return
         try:
             self.writer.write_detail()
         except OSError as error:
             what = "some records of a step"
-            gaps.owe(what, failed(self.settings, what, error), None if step is None else (step, step))
+            gaps.owe(what, failed(self.settings, what, error), (step, step))
 
     def write(self, draft: Draft) -> bool:
         record = draft.record

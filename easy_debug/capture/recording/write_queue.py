@@ -151,6 +151,7 @@ class WriteQueue:
                     return
 
     def stop(self) -> None:
+        """The first flush may pass on an error of the thread, which must end all the same."""
         try:
             self.flush()
         finally:

@@ -58,6 +58,8 @@ class Steps:
         if message := completeness.why_no_step_matches(run.steps_with_extras, options.steps):
             raise EasyDebugError(message)
         self.kept = [step for step in kept_steps(run)[:1] if selects(options.steps, step)]
+        # Those of them that cannot be replayed, and why.
+        self.obstacles = {step: reason for step in self.kept if (reason := why_not_replayable(run, step))}
         if any(index.facts.auto for index in run.indexes):
             # No later step is whole, and there may be very many.
             first = run.steps_with_extras[:WHOLE_STEPS]
@@ -90,9 +92,9 @@ class Steps:
                 )
         if kept := self.kept_models():
             return kept
-        for number in self.kept:
-            if reason := why_not_replayable(self.run, number):
-                raise EasyDebugError(f"step {number} of {self.run.path} cannot be replayed: {reason}.")
+        if self.obstacles:
+            number, reason = min(self.obstacles.items())
+            raise EasyDebugError(f"step {number} of {self.run.path} cannot be replayed: {reason}.")
         which = f" at --steps {self._options.steps.text}" if self._options.steps else ""
         raise EasyDebugError(
             f"{self.run.path} has no whole weights and inputs of a model{which}, and verify needs them. "
@@ -102,7 +104,7 @@ class Steps:
     def kept_models(self) -> list[ModelStep]:
         """Return what was written because a step went wrong. A large model's replicas leave its weights to one."""
         found = []
-        for number in (each for each in self.kept if not why_not_replayable(self.run, each)):
+        for number in (each for each in self.kept if each not in self.obstacles):
             writers = self._translated(StepReader(self.run, [number], None, self.attempt).read_kept(number))
             found += [each for each in self._models.steps(number, writers) if each.passes]
         for weights in (each.held[Role.PARAM] for each in found):

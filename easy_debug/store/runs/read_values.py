@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from easy_debug.base.errors import DamagedError, EasyDebugError, NoValueError
-from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.leaf import Leaf, Signature
 from easy_debug.store.formats import detection
 from easy_debug.store.formats.buffers import MAP_FROM, array_in, open_buffer, pieces
 from easy_debug.store.sources import is_remote, is_safe_name, shared_source
-from easy_debug.tensors import dtypes
+from easy_debug.tensors import dtypes, fingerprint
 from easy_debug.tensors.dense import Dense
 from easy_debug.tensors.digest import digest, digest_bytes
 from easy_debug.tensors.trees import flatten, normalise
@@ -150,3 +150,7 @@ class StoredLeaf:
             buffer, start = self.file.read(leaf.offset, leaf.offset + stored_size(leaf))
             return self.file.leaf_in(buffer, start, leaf)
         return flatten(normalise(self.file.load(self.siblings or [leaf])))[leaf.path]
+
+    def portable_signature(self) -> Signature:
+        """Load a tensor, and return the signature that its fingerprint would have."""
+        return self.leaf.dtype, fingerprint.exact_digest(self.load()), self.leaf.shape

@@ -71,7 +71,7 @@ class StoredRecord(NamedTuple):
         if not (leaf.is_tensor and leaf.digest) or leaf.digest.startswith(fingerprint.DIGEST_PREFIX):
             return leaf.signature
         try:
-            return leaf.dtype, fingerprint.exact_digest(self.stored(leaf).load()), leaf.shape
+            return self.stored(leaf).portable_signature()
         except EasyDebugError:
             return None
 
