@@ -75,10 +75,14 @@ def number(value: object, digits: int = 4) -> str:
     return f"{value:.{digits}g}" if isinstance(value, (float, complex)) else shorten(repr(value), 60)
 
 
-def number_pair(a: object, b: object) -> str:
-    """Return "a against b", with as many digits as it takes to tell them apart."""
+def numbers_apart(a: object, b: object) -> tuple[str, str]:
+    """Write two numbers with as many digits as it takes to tell them apart."""
     digits = next((d for d in range(4, 17) if number(a, d) != number(b, d)), 17)
-    return f"{number(a, digits)} against {number(b, digits)}"
+    return number(a, digits), number(b, digits)
+
+
+def number_pair(a: object, b: object) -> str:
+    return " against ".join(numbers_apart(a, b))
 
 
 def tensor_type(dtype: str, shape: Sequence[int]) -> str:

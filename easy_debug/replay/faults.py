@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 
-from easy_debug.analysis.findings.charts import State
 from easy_debug.analysis.findings.evidence import MayBeMeant
 from easy_debug.analysis.findings.finding import Finding
 from easy_debug.analysis.findings.outcome import Checked, NearestToLimit, Outcome, SharedNonfinite, Status
 from easy_debug.analysis.findings.position import Position
 from easy_debug.analysis.findings.rank_and_ignore import Ranking
 from easy_debug.analysis.findings.training import Extent
+from easy_debug.analysis.findings.values import State, Value, packed
 from easy_debug.analysis.judging import explanation
 from easy_debug.analysis.judging.budget import Allowance
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.timeline.harm import nan_matters
 from easy_debug.base.text import some
 from easy_debug.replay.referee import Doubt, Judgement, Referee
-from easy_debug.schema.record import Site
+from easy_debug.replay.verified_values import VerifiedValues
 from easy_debug.schema.roles import Role
 
 CODES = ("value-mismatch", "shape-mismatch", "missing-value", "replica-mismatch")
@@ -45,6 +45,7 @@ class Faults:
     def take(self, referee: Referee) -> None:
         for reason, names in referee.left_out.items():
             self._left_out.setdefault(reason, {}).update(names)
+        values = VerifiedValues(self._outcome.charts, referee.judgements)
         for judgement in sorted(referee.judgements, key=lambda each: each.spot.order):
             record, spot = judgement.spot.stored.record, judgement.spot
             if not self._options.wants(record.name, spot.leaf):
@@ -53,15 +54,15 @@ class Faults:
                 )
                 continue
             doubt = self._doubt_on(judgement) if judgement.finding else None
+            value = values.add(judgement, doubt)
             if doubt and not doubt.is_suspicious:
                 self.leave_out(spot.words, doubt)
-                self._outcome.charts.mark(record.step, judgement.ranks, State.UNJUDGED)
                 continue
             self._outcome.compared += 1
             if judgement.finding is None:
                 self._passed(judgement)
             elif doubt or judgement.excuse is None:
-                self._report(judgement, judgement.finding, doubt)
+                self._report(judgement, judgement.finding, doubt, value)
 
     def _doubt_on(self, judgement: Judgement) -> Doubt | None:
         """A difference that the flags silence cannot speak for another in the same code."""
@@ -79,9 +80,6 @@ class Faults:
     def _passed(self, judgement: Judgement) -> None:
         outcome, spot, ruling = self._outcome, judgement.spot, judgement.ruling
         record, is_equal = spot.stored.record, not judgement.difference.unequal
-        outcome.charts.point(record.step, spot.words, ruling.error, ruling.limit, False)
-        outcome.charts.mark(record.step, judgement.ranks, State.EQUAL if is_equal else State.CLOSE)
-        outcome.charts.name(Site(record.role, record.name), spot.leaf, ruling.error)
         self._has_passed_output |= record.role is Role.OUTPUT
         if judgement.difference.nans and nan_matters(record.role) and outcome.shared_nonfinite is None:
             outcome.shared_nonfinite = SharedNonfinite(spot.words, record.step, True)
@@ -99,9 +97,8 @@ class Faults:
         if ruling.budget.parts.get(Allowance.OWN_ROUNDING, 0.0) > _WORTH_A_NOTE:
             self._magnified[spot.words] = max(ruling.limit, self._magnified.get(spot.words, 0.0))
 
-    def _report(self, judgement: Judgement, finding: Finding, doubt: Doubt | None) -> None:
-        spot, step, ruling = judgement.spot, judgement.spot.stored.record.step, judgement.ruling
-        self._outcome.charts.point(step, spot.words, ruling.error, ruling.limit, doubt is None)
+    def _report(self, judgement: Judgement, finding: Finding, doubt: Doubt | None, value: Value) -> None:
+        spot, step, finding.value = judgement.spot, judgement.spot.stored.record.step, value
         blame = (spot.blame, doubt) if doubt else spot.blame
         if blame in self.known:
             first, last, extent = self.known[blame]
@@ -111,6 +108,9 @@ class Faults:
                 extent.names = [*extent.names, finding.site.name]
             extent.later_steps += step > last
             self.known[blame] = first, step, extent
+            value.state, value.wrong_ranks = State.SUSPECT if doubt else State.WRONG, packed(finding.ranks)
+            value.note = f"the same fault as in {first.place} at step {first.step}"
+            self._outcome.charts.map.mark(step, finding.ranks, value.state, value)
             return
         extent = Extent([finding.site.name])
         finding.position = Position.at(step, self._outcome.compared)

@@ -80,6 +80,8 @@ class Judgement:
     finding: Finding | None = None
     # What explains its difference, if it has one.
     excuse: Judgement | Doubt | None = None
+    # Of the whole that was measured, if any was.
+    type_name: str = ""
 
     @property
     def doubt(self) -> Doubt | None:
@@ -155,7 +157,7 @@ class Referee:
         stretch = stretch._replace(own_rounding=self._own_rounding.get(spot.place, OwnRounding()))
         ruling = self._judge.rule_in_lockstep(pair, measured, stretch)
         whole = wholes[result.fit]
-        judgement = Judgement(spot, whole.ranks, ruling, result.difference)
+        judgement = Judgement(spot, whole.ranks, ruling, result.difference, type_name=whole.type_name)
         if ruling.failed:
             judgement.finding = self._finding(judgement, measured, inspects)
         return Weighing(judgement, whole, result.variants[0], result.fit)

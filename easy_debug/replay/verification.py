@@ -57,6 +57,7 @@ class _Verification:
         self.outcome = Outcome(
             has_many_ranks=run.largest_world_size > 1,
             lists_each_fault=True,
+            sides=(run.path, "the reference"),
             charts=Charts(self._steps.numbers, run.largest_world_size),
         )
         self._faults = Faults(request.options, self.outcome)
@@ -167,6 +168,8 @@ class _Verification:
         """The reference is handed the job's state as it is, so only the laws of a step can doubt that state."""
         laws = check_laws_beside_verify(self._steps.run, self._request.options)
         said = {name for _, _, extent in self._faults.known.values() for name in extent.names}
+        for finding in (*laws.findings, *laws.suspicions):
+            finding.value = None  # That was of the laws' own outcome, which has no page.
         for finding in laws.findings:
             self._faults.ranking.add(finding)
         for suspicion in (each for each in laws.suspicions if each.site.name not in said):

@@ -127,7 +127,7 @@ def encode_log_line(line: LogLine) -> bytes:
         return encode({"started": line.id})
     if isinstance(line, Waiting):
         return encode({"waiting": line.id, "waited": line.waited, "time": line.time})
-    return encode({"stalled": line.source})
+    return encode({"stalled": line.source, "code": line.code})
 
 
 def decode_log_line(data: bytes) -> LogLine | None:
@@ -142,4 +142,8 @@ def decode_log_line(data: bytes) -> LogLine | None:
         return _convert({"id": fields["started"]}, Started)
     if "waiting" in fields:
         return _convert(fields | {"id": fields["waiting"]}, Waiting)
-    return _convert({"source": fields["stalled"]}, Stalled) if "stalled" in fields else None
+    return (
+        _convert({"source": fields["stalled"], "code": fields.get("code")}, Stalled)
+        if "stalled" in fields
+        else None
+    )

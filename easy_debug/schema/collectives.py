@@ -92,9 +92,10 @@ class Waiting(Struct):
 
 
 class Stalled(Struct):
-    """The line at which the process stands still."""
+    """The line at which the process stands still, and its text."""
 
     source: str
+    code: str | None = None
 
 
 LogLine = Call | Started | Ended | Waiting | Stalled

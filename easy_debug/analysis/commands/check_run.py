@@ -10,14 +10,16 @@ from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
 from easy_debug.analysis.engine.law_rule import LawRule
 from easy_debug.analysis.engine.rule import ANY_ROLE
 from easy_debug.analysis.executors import Mapper, mapper
-from easy_debug.analysis.findings.charts import Charts, LastCalls, State
+from easy_debug.analysis.findings.charts import Charts
 from easy_debug.analysis.findings.finding import Kind
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.findings.training import Factor
+from easy_debug.analysis.findings.values import State
+from easy_debug.analysis.laws.course_keeper import CourseKeeper
 from easy_debug.analysis.laws.ledger import Ledger
 from easy_debug.analysis.laws.process_step import ProcessStep
 from easy_debug.analysis.matching import environments
-from easy_debug.analysis.matching.collectives import RankLog
+from easy_debug.analysis.matching.last_calls import last_calls
 from easy_debug.analysis.matching.ranks import RankMatcher
 from easy_debug.analysis.options import Options
 from easy_debug.analysis.timeline import completeness, endings, stand_ins
@@ -30,35 +32,12 @@ from easy_debug.base.selection import Selection, name_numbers, name_ranks, selec
 from easy_debug.base.text import count, some
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import place
-from easy_debug.store.runs import collective_log, lost_files
+from easy_debug.store.runs import lost_files
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.locate import local_names
 from easy_debug.store.runs.run import Run
 from easy_debug.store.runs.step_reader import StepReader
 from easy_debug.store.sources import is_remote
-
-_MOST_GROUPS_SHOWN, _LONGEST_STACK = 50, 6000
-
-
-def _last_calls(logs: dict[int, RankLog]) -> list[LastCalls]:
-    """Return how the ranks ended, the smallest group of alike ones first."""
-    groups: dict[object, list[RankLog]] = {}
-    for log in logs.values():
-        calls = tuple((call.step, call.describe(), call.id in log.pending) for call in log.recent)
-        failure = log.index.failure
-        groups.setdefault((calls, failure and failure.exception, log.index.ended), []).append(log)
-    rows = []
-    for group in sorted(groups.values(), key=len)[:_MOST_GROUPS_SHOWN]:
-        first, failure = group[0], group[0].index.failure
-        stack = (failure and failure.traceback) or collective_log.read_stacks(first.index)
-        recent = [(call, call.id in first.pending) for call in first.recent]
-        exception = failure.exception if failure else None
-        rows.append(
-            LastCalls(
-                [log.index.rank for log in group], recent, exception, first.index.ended, stack[-_LONGEST_STACK:]
-            )
-        )
-    return rows
 
 
 class _Examination:
@@ -67,6 +46,7 @@ class _Examination:
         self.steps = [step for step in run.steps_with_extras if selects(options.steps, step)]
         charts = Charts(self.steps, max(run.world_size, run.ranks[-1] + 1))
         self.outcome = Outcome(has_many_ranks=run.largest_world_size > 1, is_check=everything, charts=charts)
+        self.outcome.sides = (run.path,)
         self.outcome.adapter_failure = completeness.adapter_failure(run)
         completeness.report_lost_indexes(run, self.outcome)
         self.check = Check(run, options, self.outcome)
@@ -83,6 +63,8 @@ class _Examination:
         self.takers = [rule for rule in self.rules if type(rule).take is not CheckRule.take]
         self.laws = [rule for rule in self.rules if isinstance(rule, LawRule)]
         self._last_steps: dict[Index, int] = {}
+        self.keeper = CourseKeeper(self.steps) if everything else None
+        charts.course = self.keeper.course if self.keeper else None
 
     def _show_laws(self, index: Index, number: int, records: list[Record]) -> None:
         if not self.laws or index.worker is not None:
@@ -93,6 +75,8 @@ class _Examination:
             study.take(process)
         for law in self.laws:
             law.observe(process)
+        if self.keeper:
+            self.keeper.take(process, records)
 
     def step(self, number: int, run_tasks: Mapper) -> None:
         step = Step(self.check, number)
@@ -116,19 +100,25 @@ class _Examination:
                 rule.take(index, records if roles is ANY_ROLE else [r for r in records if r.role in roles])
         self.files.settle(self.outcome, run_tasks)
         step.matched = self.matcher.end_step(number, self.run.attempt_at(number).ranks)
-        self.outcome.charts.mark(number, step.order.ranks, State.EQUAL)
+        self.outcome.charts.map.mark(number, step.order.ranks, State.SOUND)
         self.outcome.compared += len(step.matched.groups)
-        for spot, ranks, cause in step.matched.gaps:
-            gaps.setdefault((spot.place, cause), set()).update(ranks)
-        for (what, why), lacking in gaps.items():
-            self.outcome.cannot_judge(f"{what} was not recorded on {name_ranks(lacking)}: {why}")
+        self._report_gaps(step, gaps)
         for study in self.check.studies.values():
             study.end_step()
+        if self.keeper:
+            self.keeper.end_step()
         for rule in self.rules:
             rule.visit(step)
         if self.laws:
             # They hold all records of the step, which take far longer to free once they have left the CPU's cache.
             self.check.study(Ledger).updates.clear()
+
+    def _report_gaps(self, step: Step, gaps: dict[tuple[str, str | None], set[int]]) -> None:
+        for spot, ranks, cause in step.matched.gaps:
+            gaps.setdefault((spot.place, cause), set()).update(ranks)
+        for (what, why), lacking in gaps.items():
+            self.outcome.cannot_judge(f"{what} was not recorded on {name_ranks(lacking)}: {why}")
+            self.outcome.charts.map.mark(step.number, lacking, State.UNJUDGED)
 
     def _report_absent_ranks(self) -> None:
         run, ranks = self.run, self.options.ranks
@@ -171,8 +161,8 @@ class _Examination:
         outcome.compared += sum(
             len(meeting.calls) > 1 for meeting in filter(self.check.admits_meeting, collectives.meetings)
         )
-        if any(finding.kind is Kind.COLLECTIVE for finding in outcome.findings):
-            outcome.charts.last_calls = _last_calls(collectives.logs)
+        if first := next((finding for finding in outcome.findings if finding.kind is Kind.COLLECTIVE), None):
+            outcome.charts.last_calls = last_calls(collectives, first)
 
     def _report_kept_step(self) -> None:
         """The finding on it has the command, but an earlier one may stand in its way."""

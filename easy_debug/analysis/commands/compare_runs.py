@@ -115,7 +115,7 @@ def _describe_guesses(source: Recipe, baseline: Recipe) -> str:
 class _RunComparison:
     def __init__(self, source: Run, baseline: Run, noise: Run | None, options: Options):
         self.options = options
-        self.outcome = Outcome(has_many_ranks=source.largest_world_size > 1)
+        self.outcome = Outcome(has_many_ranks=source.largest_world_size > 1, sides=(source.path, baseline.path))
         self.outcome.adapter_failure = completeness.adapter_failure(source, baseline)
         self.compared = ComparedSteps(source, baseline, options, self.outcome, may_fold=noise is None)
         self.steps, self.source, self.baseline = (

@@ -12,6 +12,7 @@ from easy_debug.analysis.findings.finding import Finding
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.findings.position import Position
 from easy_debug.analysis.findings.rank_and_ignore import Ranking
+from easy_debug.analysis.findings.values import Value
 from easy_debug.analysis.judging.tally import Rulings, Tally
 from easy_debug.analysis.matching.compared_run import ComparedRun
 from easy_debug.analysis.matching.pair import Pair
@@ -45,6 +46,8 @@ class Case:
 
     pair: Pair
     position: Position
+    # What the page shows of it.
+    value: Value
     # None if it has no values to judge, or they could not be judged.
     rulings: Rulings | None = None
 
@@ -72,7 +75,7 @@ class CompareRule(Rule):
     def finding(self, case: Case, ranks: Iterable[int] | None = None) -> Finding:
         assert self.kind is not None
         pair = case.pair
-        finding = Finding(self.code, self.kind, case.position, pair.site, pair.leaf, pair.step)
+        finding = Finding(self.code, self.kind, case.position, pair.site, pair.leaf, pair.step, value=case.value)
         if pair.stored:
             finding.ranks = sorted(set(pair.ranks if ranks is None else ranks))
             finding.source, finding.source_text = pair.stored.record.source, pair.stored.source_text

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from easy_debug.analysis.engine.compare_rule import Case
 from easy_debug.analysis.findings.tokens import LedToDifference
 from easy_debug.analysis.judging.tally import Tally
+from easy_debug.analysis.judging.value_log import add_note
 from easy_debug.analysis.matching.pair import Pair, Standing
 from easy_debug.schema.record import ancestors_of, is_inside
 from easy_debug.schema.roles import Role
@@ -41,7 +42,9 @@ class HeldCases:
         return any((site.name if site.role is Role.INPUT else self._caller(site.name)) == module for site in sites)
 
     def _drop(self) -> None:
-        for pair in (case.pair for case in self._held):
+        for case in self._held:
+            pair = case.pair
+            add_note(case.value, _HARMLESS[pair.standing])
             self._harmless.add(_signature(pair))
             self._tally.remark(_HARMLESS[pair.standing], pair.place)
             self._tally.outcome.note_inexact(pair.place, pair.step)

@@ -7,6 +7,7 @@ from easy_debug.analysis.engine.compare_rule import Case, CompareRule, Compariso
 from easy_debug.analysis.engine.held_cases import HeldCases
 from easy_debug.analysis.findings.outcome import SharedNonfinite
 from easy_debug.analysis.findings.position import Position
+from easy_debug.analysis.findings.values import Value
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.timeline.harm import is_spoilt, nan_matters
 from easy_debug.tensors.difference import Difference
@@ -23,6 +24,11 @@ class PairReview:
 
     def take(self, pair: Pair, noise: Difference | None = None) -> None:
         """`noise` is the leaf's difference in a third, correct run."""
+        log = self._comparison.tally.log
+        self._review(pair, noise, log.begin(pair))
+        log.end()
+
+    def _review(self, pair: Pair, noise: Difference | None, value: Value) -> None:
         tally = self._comparison.tally
         if pair.left_out:
             tally.leave_out(pair, pair.left_out)
@@ -31,7 +37,7 @@ class PairReview:
             tally.remark(pair.skipped or pair.trouble, pair.place, unjudged=not pair.skipped)
             return
         self.order += 1
-        case = Case(pair, Position.at(pair.step or 0, self.order), tally.take(pair, noise))
+        case = Case(pair, Position.at(pair.step or 0, self.order), value, tally.take(pair, noise))
         if self._comparison.outcome.shared_nonfinite is None:
             self._note_nonfinite(pair)
         self._show(self._held.take(case))

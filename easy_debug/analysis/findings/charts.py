@@ -5,37 +5,37 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import NamedTuple
 
+from easy_debug.analysis.findings.course import Course
+from easy_debug.analysis.findings.values import Line, State, Value, Values
 from easy_debug.schema.collectives import Call
-from easy_debug.schema.record import Site
 
-_POINTS, _NAMES, _STEPS, _RANK_BINS = 1500, 4000, 128, 64
-
-
-class State(IntEnum):
-    """Of a cell in the map of steps against ranks. A worse one hides a better one."""
-
-    EMPTY = 0
-    EQUAL = 1
-    CLOSE = 2
-    UNJUDGED = 3
-    WRONG = 4
+_COLUMNS, _ROWS = 128, 64
 
 
-class Point(NamedTuple):
-    step: int | None
-    label: str
-    error: float
-    limit: float
-    wrong: bool
+class StepMap:
+    """Steps against ranks. A cell has the worst that was seen there, and the value that it was seen in."""
 
+    def __init__(self, steps: Sequence[int], world_size: int):
+        self.steps, self.world_size = steps, world_size
+        self.steps_each = math.ceil(len(steps) / _COLUMNS) or 1
+        self.ranks_each = math.ceil(world_size / _ROWS)
+        self.cells: dict[tuple[int, int], tuple[State, Value | None]] = {}
+        self._columns = {step: number // self.steps_each for number, step in enumerate(steps)}
 
-@dataclass
-class NameSummary:
-    error: float = 0.0
-    findings: int = 0
+    def mark(self, step: int | None, ranks: Iterable[int], state: State, value: Value | None = None) -> None:
+        if step not in self._columns:
+            return
+        column, cells = self._columns[step], self.cells
+        for row in {rank // self.ranks_each for rank in ranks if rank < self.world_size}:
+            known = cells.get((row, column))
+            if (
+                known is None
+                or state > known[0]
+                or (state is known[0] and value and (known[1] is None or value.outranks(known[1])))
+            ):
+                cells[row, column] = state, value
 
 
 @dataclass
@@ -43,58 +43,27 @@ class LastCalls:
     """Ranks that ended alike: their last calls, each with whether it is still pending."""
 
     ranks: list[int]
+    # Whether the first finding on a collective names them, and whether that says that others wait for them.
+    is_at_fault: bool
+    is_absent: bool
     calls: list[tuple[Call, bool]]
     exception: str | None
     has_ended: bool
+    # Where they raised, or last stood still.
+    line: Line
     stack: str
 
 
-def _drawable(error: float) -> float:
-    return math.inf if math.isnan(error) else error
+class Caught(NamedTuple):
+    """The first value of some ranks that a NaN or an infinity spoils."""
 
-
-def _worse(a: Point, b: Point) -> Point:
-    # Of two findings the earlier is the cause.
-    return a if a.wrong or (not b.wrong and a.error >= b.error) else b
+    ranks: list[int]
+    value: Value
 
 
 class Charts:
     def __init__(self, steps: Sequence[int] = (), world_size: int = 1):
-        self.points: list[Point] = []
-        self.values_per_point = 1
-        self.names: dict[str, NameSummary] = {}
+        self.values, self.map = Values(), StepMap(steps, world_size)
         self.last_calls: list[LastCalls] = []
-        self.steps_per_column = math.ceil(len(steps) / _STEPS) or 1
-        self.ranks_per_row = math.ceil(world_size / _RANK_BINS)
-        self.column_steps = list(steps[:: self.steps_per_column])
-        self.cells = [
-            [State.EMPTY] * len(self.column_steps) for _ in range(math.ceil(world_size / self.ranks_per_row))
-        ]
-        self._columns = {step: number // self.steps_per_column for number, step in enumerate(steps)}
-        self._world_size = world_size
-        self._values = 0
-
-    def point(self, step: int | None, label: str, error: float, limit: float, wrong: bool) -> None:
-        """Add the next error in the order of execution. Neighbours that must share a point keep their worst."""
-        point = Point(step, label, _drawable(error), _drawable(limit), wrong)
-        if self._values % self.values_per_point:
-            self.points[-1] = _worse(self.points[-1], point)
-        else:
-            self.points.append(point)
-        self._values += 1
-        if len(self.points) == 2 * _POINTS and not self._values % self.values_per_point:
-            self.points = list(map(_worse, self.points[::2], self.points[1::2]))
-            self.values_per_point *= 2
-
-    def name(self, site: Site, leaf: str, error: float = 0.0, wrong: bool = False) -> None:
-        name = ".".join(filter(None, (site.name, leaf))) if site.role.traits.freeform else site.name
-        if name in self.names or len(self.names) < (2 * _NAMES if wrong else _NAMES):
-            summary = self.names.setdefault(name, NameSummary())
-            summary.error = max(summary.error, _drawable(error))
-            summary.findings += int(wrong)
-
-    def mark(self, step: int | None, ranks: Iterable[int], state: State) -> None:
-        if step in self._columns:
-            column = self._columns[step]
-            for row in {rank // self.ranks_per_row for rank in ranks if rank < self._world_size}:
-                self.cells[row][column] = max(self.cells[row][column], state)
+        self.caught: list[Caught] = []
+        self.course: Course | None = None

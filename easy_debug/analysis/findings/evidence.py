@@ -175,9 +175,14 @@ class Picture:
     """Where in the tensor the error lies, and how the two sides' values are spread."""
 
     shape: tuple[int, ...]
+    # The largest finite difference in each cell, and the cells in which the sides disagree on a NaN or an infinity.
     grid: list[list[float]]
+    broken: list[list[int]]
     # Between shards, as shares of the rows and of the columns.
     borders: list[list[float]]
+    # Whose value it is, and whether its rows are paired tokens in an order of our own.
+    ranks: list[int]
+    is_by_token: bool
     range: tuple[float, float]
     histograms: list[list[int]]
 

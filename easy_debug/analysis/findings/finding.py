@@ -8,6 +8,7 @@ from enum import Enum
 
 from easy_debug.analysis.findings.evidence import Evidence, Picture
 from easy_debug.analysis.findings.position import Position
+from easy_debug.analysis.findings.values import Value
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import place
 
@@ -75,6 +76,8 @@ class Finding:
     # Where two ranks were compared: the one that stands for the source, and the one for the baseline.
     compared_ranks: tuple[int, int] | None = None
     picture: Picture | None = field(default=None, repr=False)
+    # What the page shows of its tensor. Ranking makes one if there is none.
+    value: Value | None = field(default=None, repr=False, compare=False)
     # Whether an earlier finding explains it. Ranking sets this.
     is_consequence: bool = False
 

@@ -93,6 +93,8 @@ class Outcome:
     # Whether it is worth saying on which ranks a finding is.
     has_many_ranks: bool = False
     scope: str = ""
+    # What was read: one run, or the source and the baseline.
+    sides: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
     # Under --by-value, what each weight is made of on the other side.
     weight_map: Mapping[str, str] = field(default_factory=dict)

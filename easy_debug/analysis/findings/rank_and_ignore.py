@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from easy_debug.analysis.findings.charts import State
 from easy_debug.analysis.findings.finding import Finding, Kind
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.analysis.findings.position import Position
+from easy_debug.analysis.findings.values import Line, State, Value, packed
 from easy_debug.analysis.options import Options
 
 # Findings past this many are counted and not kept.
@@ -42,11 +42,10 @@ class Ranking:
         self._earliest[code] = min(finding.position, self._earliest.get(code, finding.position))
         if self._options.ignores(code, finding.site.name, finding.leaf):
             outcome.ignored[code] += times
+            self._show(finding, State.EXCUSED).note = f"--ignore silenced a finding of {code}"
             return False
         self._counts[code] += times
-        outcome.charts.mark(finding.step, finding.ranks, State.WRONG)
-        if finding.kind is not Kind.COLLECTIVE:
-            outcome.charts.name(finding.site, finding.leaf, finding.rel_error or 0.0, wrong=True)
+        self._show(finding, State.NONFINITE if finding.kind is Kind.NONFINITE else State.WRONG)
         self._kept.append(finding)
         if len(self._kept) >= 2 * MAX_FINDINGS:
             self._sort()
@@ -58,8 +57,20 @@ class Ranking:
             return self.add(finding)
         if self._options.ignores(finding.code, finding.site.name, finding.leaf):
             return False
+        self._show(finding, State.SUSPECT)
         self._suspicions.append(finding)
         return True
+
+    def _show(self, finding: Finding, state: State) -> Value:
+        charts, ranks, value = self._outcome.charts, packed(finding.ranks), finding.value
+        if value is None:
+            value = Value((finding.site, finding.leaf), finding.step, state, ranks, error=finding.rel_error)
+            value.type_name, value.line = finding.type_name, Line(finding.source, finding.source_text)
+            # A logged call is no tensor.
+            finding.value = None if finding.kind is Kind.COLLECTIVE else charts.values.add(value)
+        value.state, value.wrong_ranks = max(value.state, state), ranks
+        charts.map.mark(finding.step, finding.ranks, state, finding.value)
+        return value
 
     def suspects(self, code: str) -> bool:
         return any(finding.code == code for finding in self._suspicions)

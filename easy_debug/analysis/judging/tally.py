@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from easy_debug.analysis.findings.charts import State
 from easy_debug.analysis.findings.evidence import Test
 from easy_debug.analysis.findings.outcome import NearestToLimit, Outcome
 from easy_debug.analysis.judging import explanation
 from easy_debug.analysis.judging.judge import Judge
 from easy_debug.analysis.judging.ruling import Measurement, Ruling
+from easy_debug.analysis.judging.value_log import ValueLog
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.matching.supplements import FITTED_BY_TRIAL
 from easy_debug.analysis.options import Options
@@ -25,6 +25,7 @@ from easy_debug.tensors.trees import is_unseen
 _MOST_PLACES = 100_000
 _ONLY_NORM = "only its norm could be compared; record it again"
 _DIFFERS_AT_FIRST = "it differs when it is first compared, perhaps by the rounding of earlier updates; compare from before the first"
+_UNFOLLOWED = "at level auto nothing shows whether rounding took it so far"
 _ESTIMATES = "errors from fingerprints are estimates"
 
 
@@ -53,7 +54,7 @@ def _is_retyped(measured: Measurement) -> bool:
 class Tally:
     def __init__(self, options: Options, outcome: Outcome):
         self.options, self.outcome = options, outcome
-        self.judge = Judge(options)
+        self.judge, self.log = Judge(options), ValueLog(outcome.charts)
         # The roles of which anything has been judged.
         self.roles: set[Role] = set()
         # The last step in which each role and each site was judged.
@@ -69,12 +70,14 @@ class Tally:
 
     def remark(self, text: str, place: str, unjudged: bool = False) -> None:
         """Say one thing of many places in one line."""
+        self.log.say(text, place, unjudged)
         places = (self._unjudged if unjudged else self._remarks).setdefault(text, {})
         if len(places) < _MOST_PLACES:
             places[place or "the value"] = None
 
     def leave_out(self, pair: Pair, reason: str) -> None:
         """Note the phase of something that was not compared, where that is usual."""
+        self.log.say(reason, pair.place)
         self._left_out.setdefault(reason, {})[pair.role.phase] = None
 
     def finish(self) -> None:
@@ -100,8 +103,8 @@ class Tally:
             if pair.role in FITTED_BY_TRIAL and not result.damaged:
                 self.leave_out(pair, result.trouble)
                 continue
-            self.outcome.charts.mark(pair.step, pair.ranks, State.UNJUDGED)
             if result.damaged:
+                self.log.say(result.trouble, pair.place, is_unjudged=True)
                 self.outcome.cannot_judge(result.trouble)
             else:
                 self.remark(f"not judged: {result.trouble}", pair.place, unjudged=True)
@@ -119,8 +122,8 @@ class Tally:
         self.outcome.compared += (
             len(judged) if pair.recipes else sum(len(one.measured.fit[0].ranks) for one in judged)
         )
-        worst = max((ruling for _, ruling in judged), key=lambda ruling: (ruling.wrong, ruling.error))
-        self.outcome.charts.point(pair.step, pair.place, worst.error, worst.limit, worst.wrong)
+        measured, worst = max(judged, key=lambda one: (one.ruling.wrong, one.ruling.error))
+        self.log.ruled(worst, measured.fit[0].type_name)
         rulings = Rulings()
         for one in judged:
             if one.ruling.wrong:
@@ -134,7 +137,7 @@ class Tally:
             return None
         if pair.is_unfollowed and rulings.wrong and not worst.by_user and worst.failed is not Test.NONFINITE:
             self.unfollowed.append((pair.step or 0, worst.error, pair.place))
-            self.outcome.charts.mark(pair.step, pair.ranks, State.UNJUDGED)
+            self.log.say(_UNFOLLOWED, pair.place, is_unjudged=True)
             return None
         return rulings
 
@@ -142,6 +145,7 @@ class Tally:
         difference, (source, baseline) = measured.difference, measured.fit
         if pair.role.traits.extra and not (difference.basis is Basis.STATS and difference.unequal):
             self._passed_as_supplement(pair, difference)
+            self.log.passed(source.ranks, ruling, is_equal=not difference.unequal)
             return
         is_retyped = _is_retyped(measured)
         if is_retyped:
@@ -159,16 +163,13 @@ class Tally:
             self.remark("only a repr was seen", pair.place, unjudged=True)
         if difference.is_estimate:
             self._say_what_estimate_shows(pair, difference)
-        state = State.EQUAL
         if difference.unequal or is_retyped:
-            state = State.CLOSE
             self.outcome.note_inexact(pair.place, pair.step)
             # A parameter that starts at zero has a large relative error that says nothing.
             if not ruling.drifted and not ruling.by_update:
                 self.outcome.largest_error = max(self.outcome.largest_error, (ruling.error, pair.place))
                 self._note_if_nearest(pair, ruling)
-        self.outcome.charts.mark(pair.step, source.ranks, State.UNJUDGED if ruling.drifted else state)
-        self.outcome.charts.name(pair.site, pair.leaf, ruling.error)
+        self.log.passed(source.ranks, ruling, is_equal=not (difference.unequal or is_retyped))
 
     def _note_if_nearest(self, pair: Pair, ruling: Ruling) -> None:
         if ruling.error > self._nearest * ruling.limit and ruling.limit:
@@ -185,6 +186,7 @@ class Tally:
 
     def _say_what_estimate_shows(self, pair: Pair, difference: Difference) -> None:
         basis = difference.basis
+        self.log.say("the error is an estimate, as the values were not kept", pair.place)
         if basis is Basis.STATS and difference.unequal:
             self.remark("the bits differ, and statistics alone cannot tell by how much", pair.place, unjudged=True)
         elif self.options.exact:

@@ -115,7 +115,7 @@ class RankLog:
     # The calls that raised, and the first that timed out or was aborted on a device.
     failed: set[int] = field(default_factory=set)
     aborted: Call | None = None
-    stalled_at: str | None = None
+    stalled: Stalled | None = None
     first_time: float | None = None
 
     @property
@@ -149,7 +149,14 @@ class RankLog:
         last_call = self.recent[-1] if self.recent else None
         index = self.index
         held = next((call for meeting, call in self.pending.values() if index.rank in meeting.held), None)
-        return Whereabouts(index.end, index.ended, self.stalled_at, last_call, index.last_record(), held)
+        return Whereabouts(
+            index.end,
+            index.ended,
+            self.stalled.source if self.stalled else None,
+            last_call,
+            index.last_record(),
+            held,
+        )
 
     def begin(self, meeting: Meeting, call: Call) -> None:
         # The middle of a long log is gone, and with it the ends of the calls before.
@@ -163,7 +170,7 @@ class RankLog:
             meeting.held.add(self.index.rank)
         self.reached[meeting.channel] = call.number
         self.recent.append(call)
-        self.stalled_at = None
+        self.stalled = None
         if self.first_time is None:
             self.first_time = call.time
 
@@ -220,7 +227,7 @@ class Collectives:
         elif isinstance(line, Started):
             log.start(line.id)
         elif isinstance(line, Stalled):
-            log.stalled_at = line.source
+            log.stalled = line
         else:
             self.damage.append(str(line))
 

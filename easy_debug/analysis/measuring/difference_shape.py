@@ -28,6 +28,8 @@ class Survey:
         self.shape, self.difference, self.source, self.baseline = shape, difference, source, baseline
         self.matrix = (math.prod(shape[:-1]), shape[-1] if shape else 1)
         self.grid = np.zeros([min(size, most) for size, most in zip(self.matrix, _GRID)])
+        # The cells in which the sides disagree on a NaN or an infinity.
+        self.broken = np.zeros(self.grid.shape, bool)
         self.slices = [np.zeros(size if size <= _LONGEST_DIM and len(shape) > 1 else 0) for size in shape]
         self.cross = self.source_squares = self.gap_sum = 0.0
         # Divided by this, squares neither overflow nor vanish.
@@ -60,10 +62,11 @@ class Survey:
         positions = rows_and_columns(tuple(range(cut.start, cut.stop) for cut in box), self.shape)
         cells = [along * bins // size for along, bins, size in zip(positions, self.grid.shape, self.matrix)]
         starts = [np.flatnonzero(np.diff(along, prepend=-1)) for along in cells]
-        squares = squares.reshape(len(cells[0]), len(cells[1]))
-        reduced = np.maximum.reduceat(np.maximum.reduceat(squares, starts[1], axis=1), starts[0], axis=0)
         target = np.ix_(cells[0][starts[0]], cells[1][starts[1]])
-        self.grid[target] = np.maximum(self.grid[target], reduced)
+        for grid, values in ((self.grid, np.where(broken, 0.0, squares)), (self.broken, broken)):
+            values = values.reshape(len(cells[0]), len(cells[1]))
+            reduced = np.maximum.reduceat(np.maximum.reduceat(values, starts[1], axis=1), starts[0], axis=0)
+            grid[target] = np.maximum(grid[target], reduced)
 
     def factor(self, allowed: float) -> float | None:
         """Return the constant by which the source is the baseline scaled, if it is."""
@@ -124,6 +127,15 @@ class Survey:
         starts = {int(tile.region[dim][0]) for tile in source.tiles if len(tile.region[dim])} - {0}
         return [start / self.shape[dim] for start in sorted(starts)[:_MOST_BORDERS]]
 
+    def _row_borders(self, source: Assembly) -> list[float]:
+        """The rows are all dims but the last, so a cut along a later one of them comes again and again."""
+        borders: list[float] = []
+        for dim in range(len(self.shape) - 1):
+            cuts, repeats = self._borders(source, dim), math.prod(self.shape[:dim])
+            if len(cuts) * repeats <= len(self.grid) // 2 or not dim:
+                borders += [(repeat + cut) / repeats for cut in cuts for repeat in range(repeats)]
+        return sorted(borders)
+
     def picture(self, source: Assembly) -> Picture:
         samples = [np.concatenate(parts) * self.unit for parts in self.samples]
         both = np.concatenate(samples)
@@ -133,10 +145,10 @@ class Survey:
         return Picture(
             self.shape,
             grid=[[float(f"{value:.3g}") for value in row] for row in np.sqrt(self.grid) * self.unit],
-            borders=[
-                self._borders(source, 0) if ndim > 1 else [],
-                self._borders(source, ndim - 1) if ndim else [],
-            ],
+            broken=np.argwhere(self.broken).tolist(),
+            borders=[self._row_borders(source), self._borders(source, ndim - 1)] if ndim else [[], []],
+            ranks=source.ranks,
+            is_by_token=bool(source.tiles[0].pick),
             range=(low, high),
             histograms=[
                 np.bincount(np.searchsorted(edges[1:-1], side), minlength=_BINS).tolist() for side in samples

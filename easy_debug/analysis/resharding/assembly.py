@@ -12,6 +12,7 @@ import numpy as np
 
 from easy_debug.analysis.resharding.picks import Pick, open_grid, read_rows
 from easy_debug.base.errors import NoValueError
+from easy_debug.base.text import tensor_type
 from easy_debug.schema.layouts import FlatShard, MeshShard
 from easy_debug.schema.leaf import Leaf
 from easy_debug.store.runs.read_values import StoredLeaf
@@ -70,6 +71,16 @@ class Assembly:
     def is_single(self) -> bool:
         tile = self.tiles[0]
         return len(self.tiles) == 1 and tile.weight == 1 and tile.offset is None and not self.is_excerpt
+
+    @property
+    def type_name(self) -> str:
+        """A shard that knows its whole is named after that."""
+        leaf = self.leaf
+        if not leaf.is_tensor:
+            return leaf.dtype
+        if self.is_single and isinstance(leaf.layout, (MeshShard, FlatShard)):
+            return tensor_type(leaf.dtype, leaf.layout.whole_shape)
+        return tensor_type(leaf.dtype, self.shape)
 
     @property
     def ranks(self) -> list[int]:

@@ -7,8 +7,10 @@ from msgspec import structs
 from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
 from easy_debug.analysis.findings.evidence import CameFrom, CaughtLater, KeptForReplay, Nonfinite, Origin
 from easy_debug.analysis.findings.finding import Finding, Kind
+from easy_debug.analysis.timeline.harm import is_spoilt
 from easy_debug.analysis.timeline.kept_step import kept_steps, verify_command, why_not_replayable
-from easy_debug.analysis.timeline.nan_origin import Birth, LeafName, module_origin, op_origin
+from easy_debug.analysis.timeline.nan_origin import Birth, LeafName, Records, module_origin, op_origin
+from easy_debug.analysis.timeline.nan_spread import Spread
 from easy_debug.analysis.timeline.order import ByRank, order_of
 from easy_debug.analysis.timeline.topology import topology
 from easy_debug.base.selection import name_numbers, name_ranks
@@ -61,6 +63,9 @@ class NonFinite(CheckRule):
         # From a step that the scaler skipped. It is a finding only if the job does not recover.
         self._overflow: Finding | None = None
         self._is_done = False
+        self._spread = Spread(self.outcome.charts)
+        # Of the last finding: the records of a rank on which it began, and the leaf.
+        self._traced: tuple[Records, Leaf] | None = None
 
     def take(self, index: Index, records: list[Record]) -> None:
         for record in records:
@@ -69,7 +74,22 @@ class NonFinite(CheckRule):
                 if leaf.counts.nonfinite:
                     self._nonfinite.add((record.role, record.name, leaf.path))
                     if leaf.is_harmful:
-                        self._harmful.setdefault(index.rank, (StoredRecord(record, index), leaf))
+                        self._take_harmful(StoredRecord(record, index), leaf)
+
+    def _take_harmful(self, stored: StoredRecord, leaf: Leaf) -> None:
+        self._harmful.setdefault(stored.rank, (stored, leaf))
+        record, spoilt = stored.record, self._spread.spoilt
+        if (
+            stored.rank not in spoilt
+            and is_spoilt(record.role, leaf)
+            and not self.options.ignores(self.code, record.name, leaf.path)
+        ):
+            spoilt[stored.rank] = stored, leaf
+
+    def _report_origin(self, finding: Finding) -> bool:
+        if is_reported := self.report(finding):
+            self._spread.begins(finding)
+        return is_reported
 
     def visit(self, step: Step) -> None:
         finding = self._first_not_silenced(step) if self._harmful and not self._is_done else None
@@ -80,8 +100,12 @@ class NonFinite(CheckRule):
         elif step.number in self._skipped:
             self._overflow = self._overflow or finding
         else:
-            self._is_done = self.report(self._overflow or finding) or self.options.ignores(self.code)
+            if self._traced and not self._overflow and not self.options.ignores(self.code):
+                self._spread.trace(finding, *self._traced)
+            self._is_done = self._report_origin(self._overflow or finding) or self.options.ignores(self.code)
             self._overflow = None
+        self._spread.end_step(is_skipped=step.number in self._skipped)
+        self._traced = None
         self._harmful, self._nonfinite = {}, set()
 
     def _forgive_overflow(self) -> None:
@@ -129,6 +153,8 @@ class NonFinite(CheckRule):
         birth = births[ranks[0]]
         assert birth is not None
         finding = self._finding_of(step, birth, ranks)
+        is_named = self.options.wants(birth.site.name, birth.leaf.path)
+        self._traced = (by_rank[ranks[0]], birth.leaf) if is_named else None
         if later := sorted(self._harmful.keys() - set(ranks)):
             finding.evidence.append(CaughtLater(later))
         run = self.check.run
@@ -161,6 +187,7 @@ class NonFinite(CheckRule):
             self.warn(f"the loss scale has fallen to {scales[-1]:g}: the gradients overflow whatever the scale")
         overflow = self._overflow
         if overflow is not None and sum(step >= overflow.position.step for step in self._skipped) > 1:
-            self.report(overflow)
+            self._report_origin(overflow)
         else:
             self._forgive_overflow()
+        self._spread.finish()

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Hashable
 
 from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
@@ -16,12 +17,13 @@ from easy_debug.analysis.findings.evidence import (
 from easy_debug.analysis.findings.finding import Cause, Finding, Kind
 from easy_debug.analysis.findings.outcome import SharedNonfinite
 from easy_debug.analysis.findings.position import Moment, Tier
+from easy_debug.analysis.findings.values import Line, State, Value, packed
 from easy_debug.analysis.matching.ranks import PeerGroup, Relation
 from easy_debug.analysis.matching.reread_records import Spot
 from easy_debug.analysis.matching.unused_weights import NEVER_USED, UnusedWeights, Weight
 from easy_debug.analysis.measuring import common_factor, difference_evidence
 from easy_debug.analysis.timeline.harm import is_spoilt
-from easy_debug.base.text import some
+from easy_debug.base.text import some, tensor_type
 from easy_debug.schema.leaf import Signature
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
@@ -38,6 +40,11 @@ _CAUSES = {
     Role.OPTIMIZER_STATE: Cause.OPTIMIZER,
     Role.RESULT: Cause.UPDATE,
 }
+
+
+@functools.lru_cache(maxsize=4096)
+def _description(dtype: str, shape: tuple[int, ...], source: str | None) -> tuple[str, Line]:
+    return tensor_type(dtype, shape) if shape else dtype, Line(source, None)
 
 
 class ReplicaMismatch(CheckRule):
@@ -109,16 +116,24 @@ class ReplicaMismatch(CheckRule):
             spot, self._has_compared = group.spot, True
             key = spot.name, spot.leaf, group.label
             if len(group.ranks) == 1:
-                if key not in self._last_equal:
-                    self.outcome.charts.name(spot.site, spot.leaf)
+                self._show_agreement(group, State.EQUAL)
                 self._last_equal[key] = step.number
                 continue
             signatures = self._signatures(group)
             if len(set(signatures.values())) > 1:
                 self._report_apart(step, group, signatures, self._last_equal.get(key))
             else:
+                self._show_agreement(group, State.CLOSE)
                 self.outcome.note_inexact(spot.place, step.number)
                 self._last_equal[key] = step.number
+
+    def _show_agreement(self, group: PeerGroup, state: State) -> None:
+        spot, (dtype, _, shape) = group.spot, next(iter(group.ranks))
+        ranks = packed(sorted(itertools.chain(*group.ranks.values())))
+        value = Value(
+            (spot.site, spot.leaf), spot.step, state, ranks, "", *_description(dtype, shape, spot.source)
+        )
+        self.outcome.charts.values.add(value)
 
     def _difference(self, group: PeerGroup) -> Difference | None:
         first, *others = (ranks[0] for ranks in group.ranks.values())

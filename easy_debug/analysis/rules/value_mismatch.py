@@ -24,9 +24,6 @@ from easy_debug.analysis.matching.pair import Pair, Standing
 from easy_debug.analysis.measuring import difference_evidence
 from easy_debug.analysis.measuring.measure_pair import Result
 from easy_debug.analysis.measuring.patterns import widened_from
-from easy_debug.analysis.resharding.assembly import Assembly
-from easy_debug.base.text import tensor_type
-from easy_debug.schema.layouts import FlatShard, MeshShard
 from easy_debug.schema.record import Site
 from easy_debug.schema.roles import Role
 
@@ -56,14 +53,6 @@ def _wrong_ranks(measured: Measurement) -> list[int]:
     source, variant = measured.fit[0], measured.variants[0]
     disagreeing = [tile for tile in source.tiles if len(tile.copies) > 1] if variant else []
     return [rank for tile in disagreeing for rank in tile.copy(variant).ranks] or source.ranks
-
-
-def _whole_type(source: Assembly) -> str:
-    leaf = source.leaf
-    if not leaf.is_tensor:
-        return leaf.dtype
-    is_shard = source.is_single and isinstance(leaf.layout, (MeshShard, FlatShard))
-    return tensor_type(leaf.dtype, leaf.layout.whole_shape if is_shard else source.shape)  # type: ignore[union-attr]
 
 
 def _may_be_bfloat16(pair: Pair, judged: Judged) -> bool:
@@ -165,7 +154,7 @@ class ValueMismatch(CompareRule):
         finding = self.finding(
             case, [rank for judged in case.rulings.wrong for rank in _wrong_ranks(judged.measured)]
         )
-        finding.type_name = _whole_type(worst.measured.fit[0])
+        finding.type_name = worst.measured.fit[0].type_name
         finding.last_equal = self._last_equal.get((pair.site, pair.leaf))
         if pair.role is not Role.RNG:  # How far two states of a generator are apart means nothing.
             self._add_measurements(finding, pair, worst)

@@ -18,7 +18,7 @@ from easy_debug.capture.probes.c10d_groups import Nccl
 from easy_debug.capture.probes.pending_calls import PendingCalls
 from easy_debug.capture.probes.queued_calls import Kernel, QueuedCalls
 from easy_debug.capture.recording import environment, failures
-from easy_debug.capture.recording.session import Session
+from easy_debug.capture.recording.session import Session, line_text
 from easy_debug.device.graph_capture import captures
 from easy_debug.schema.collectives import Call, Ending, LogLine, Stalled
 from easy_debug.schema.file_names import stacks_name
@@ -147,7 +147,8 @@ class Watchdog:
         writer.changed(name)
         frame = environment.user_frame(sys._current_frames().get(threading.main_thread().ident or 0))
         if frame and not error:
-            self._write(Stalled(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"))
+            path, line = frame.f_code.co_filename, frame.f_lineno
+            self._write(Stalled(f"{os.path.basename(path)}:{line}", line_text(path, line)))
 
     def stop(self) -> None:
         """End the thread, until the next call. One that is inside torch when the interpreter ends aborts the process."""

@@ -51,6 +51,10 @@ def _destination(settings: Settings, me: Identity, run_id: str) -> Hashable:
     return run_id, me.rank, me.worker, me.world_size == 1, settings.root, settings.path, settings.mirror
 
 
+def line_text(path: str, line: int) -> str:
+    return linecache.getline(path, line).strip()[:_LONGEST_SOURCE_TEXT]
+
+
 class Session:
     def __init__(self, settings: Settings, me: Identity, run_id: str):
         self.settings, self.me, self.run_id = settings, me, run_id
@@ -121,8 +125,7 @@ class Session:
         if source is None:
             label = f"{os.path.basename(path)}:{line}"
             source = SourceLine(label, self._labels[label])
-            text = linecache.getline(path, line).strip()[:_LONGEST_SOURCE_TEXT]
-            self.recorder.event(SourceText(label, path, text, source.variant))
+            self.recorder.event(SourceText(label, path, line_text(path, line), source.variant))
             self._sources[path, line] = source
             self._labels[label] += 1
         return source

@@ -1,0 +1,93 @@
+"""Notes for the page what becomes of each pair, and what is said of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from easy_debug.analysis.findings.charts import Charts
+from easy_debug.analysis.findings.evidence import Test
+from easy_debug.analysis.findings.values import State, Value, packed
+from easy_debug.analysis.judging import explanation
+from easy_debug.analysis.judging.ruling import Ruling
+from easy_debug.analysis.matching.pair import Pair
+
+_DRIFTED = "the runs have drifted so far apart that a fault could hide"
+# The tests that a value may fail while its error is within the tolerance.
+_FAILED = {
+    Test.BOUNDS: "elements are beyond --rtol and --atol",
+    Test.NONFINITE: "the sides disagree on a NaN or an infinity",
+    Test.ELEMENT: "rounding does not explain its worst element",
+    Test.SLOPE: "it is scaled along the baseline by more than rounding explains",
+    Test.TERMS: "one side scaled it after the backward pass",
+    Test.UPDATE: "one side's last update does not follow its gradient and moments",
+    Test.UPDATE_LENGTH: "the last update moved it further on one side",
+}
+
+
+def note_ruling(value: Value, ruling: Ruling) -> None:
+    """Where terms cancel, a ruling's figures are relative to their size, and the page's to the value's own."""
+    factor = ruling.cancellation if ruling.cancellation < math.inf else 1.0
+    value.error, value.limit = ruling.error * factor, ruling.limit * factor
+    if (ruling.error or ruling.wrong) and ruling.budget.parts:
+        value.allowed = explanation.allowed(ruling.budget, ruling.cancellation)
+    if ruling.failed in _FAILED:
+        add_note(value, _FAILED[ruling.failed])
+    elif ruling.by_update:
+        add_note(value, "judged against its last update, so the relative error says little")
+
+
+def add_note(value: Value, text: str) -> None:
+    if text not in value.note:
+        value.note = f"{value.note}; {text}" if value.note else text
+
+
+class ValueLog:
+    """One pair is open at a time, from `begin` until all rules have seen it."""
+
+    def __init__(self, charts: Charts):
+        self._charts = charts
+        self._pair: Pair | None = None
+
+    def begin(self, pair: Pair) -> Value:
+        values = self._charts.values
+        value = Value((pair.site, pair.leaf), pair.step, State.LEFT_OUT, packed(pair.ranks if pair.stored else ()))
+        value.line = pair.stored and values.line_of(pair.stored)
+        for leaf, origins, _ in pair.traces():
+            sure, unsure = (
+                [(origin.site, origin.leaf.path) for origin in filter(None, map(origins.get, ids))]
+                for ids in (leaf.producers, leaf.maybe)
+            )
+            if sure or not value.producers:
+                value.producers, value.maybe = sure or (), unsure or ()
+        self._pair, self._value = pair, value
+        return value
+
+    def say(self, text: str, place: str, is_unjudged: bool = False) -> None:
+        """What is said of another place than the open pair's goes only to the warnings."""
+        if self._pair is not None and place == self._pair.place:
+            add_note(self._value, text)
+            if is_unjudged and self._value.state < State.SUSPECT:
+                self._value.state = State.UNJUDGED
+
+    def ruled(self, worst: Ruling, type_name: str) -> None:
+        value = self._value
+        value.type_name = type_name
+        note_ruling(value, worst)
+        if worst.wrong:
+            value.state = State.EXCUSED
+
+    def passed(self, ranks: Sequence[int], ruling: Ruling, is_equal: bool) -> None:
+        value = self._value
+        state = State.UNJUDGED if ruling.drifted else State.EQUAL if is_equal else State.CLOSE
+        if ruling.drifted:
+            add_note(value, _DRIFTED)
+        value.state = max(value.state, state)
+        self._charts.map.mark(value.step, ranks, state, value)
+
+    def end(self) -> None:
+        pair, value, self._pair = self._pair, self._value, None
+        assert pair is not None
+        self._charts.values.add(value)
+        if value.state in (State.LEFT_OUT, State.UNJUDGED, State.EXCUSED):
+            self._charts.map.mark(pair.step, pair.ranks, value.state, value)

@@ -1,0 +1,177 @@
+"""Follows the loss, the gradient, the rate, the update and each layer's size from step to step, for the page."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from msgspec import structs
+
+from easy_debug.analysis.findings.course import Course
+from easy_debug.analysis.laws.audit import number_in
+from easy_debug.analysis.laws.process_step import ProcessStep, Turn, plain_leaf
+from easy_debug.analysis.laws.sampled import slots
+from easy_debug.base.errors import DamagedError
+from easy_debug.schema.layouts import FlatShard, Layout, MeshShard, Shard
+from easy_debug.schema.leaf import Leaf
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import Role
+from easy_debug.tensors import samples
+
+_MAPPED = (Role.OUTPUT, Role.GRAD, Role.PARAM, Role.DUMP)
+
+
+def _is_cut(layout: Layout | None) -> bool:
+    if isinstance(layout, MeshShard):
+        return any(placement.dim is not None for placement in layout.parsed_placements())
+    return isinstance(layout, (Shard, FlatShard))
+
+
+def _size(leaf: Leaf) -> float | None:
+    """Return the root mean square, infinity if a NaN or an infinity spoils it, or None if it has none."""
+    stats = leaf.stats
+    if (stats.nan_count or stats.inf_count or leaf.value) and leaf.is_harmful:
+        return math.inf
+    if leaf.tensor_shape is None:
+        return abs(leaf.inline_value()) if leaf.dtype == "float" else None
+    return None if stats.norm is None or "float" not in leaf.dtype else stats.norm / math.sqrt(leaf.size or 1)
+
+
+def _loss(process: ProcessStep) -> float | None:
+    """The gradients of a step's passes add up, and so do their losses."""
+    leaves = [leaf for record in process.losses for leaf in record.leaves if leaf.size == 1]
+    parts = [math.inf if leaf.counts.nonfinite else leaf.stats.mean for leaf in leaves]
+    return None if not parts or None in parts else sum(filter(None, parts)) / (process.loss_scale or 1.0)
+
+
+def _sampled_update(process: ProcessStep, turn: Turn) -> tuple[float, float]:
+    """Return estimates of the sums of squares of the move, and of the weights before it."""
+    befores, afters = [], []
+    for after in (leaf for record in turn.updates for leaf in record.leaves if leaf.samples):
+        before = (
+            structs.replace(after, samples=after.before)
+            if after.before
+            else plain_leaf(process.weights.get(after.path))
+        )
+        if before and (before.tensor_shape, before.layout) == (after.tensor_shape, after.layout):
+            befores.append(before)
+            afters.append(after)
+    if not afters:
+        return 0.0, 0.0
+    counts = [len(slots(leaf)) for leaf in afters]
+    weights = np.repeat([leaf.size / (count or 1) for leaf, count in zip(afters, counts)], counts)
+    old, new = samples.values(befores), samples.values(afters)
+    with np.errstate(all="ignore"):
+        return float(weights @ (new - old) ** 2), float(weights @ old**2)
+
+
+class CourseKeeper:
+    def __init__(self, steps: Sequence[int]):
+        self.course, self._at = Course(steps), 0
+        self._sharded: set[str] = set()
+        # The size that each constant output had. A light step shows only whether it still has it.
+        self._constant: dict[str, float] = {}
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self._sizes: dict[Role, dict[str, float]] = {role: {} for role in _MAPPED}
+        self._losses: list[float] = []
+        # Replicas of a gradient, or of a shard of it, have the very same norm, and so count once.
+        self._norms: dict[str, set[float]] = defaultdict(set)
+        self._moved = self._weighed = 0.0
+        self._stages: set[int | None] = set()
+
+    def take(self, process: ProcessStep, records: list[Record]) -> None:
+        turns = [turn for turn in process.turns.values() if not turn.skipped]
+        gradients = [record for turn in turns for record in turn.gradients.values()]
+        if process.is_partial:
+            self._take_norms(process, is_skipped=len(turns) < len(process.turns))
+        else:
+            self._take_gradients(gradients)
+            self._take_outputs(process.outputs)
+            self._take_sizes(Role.PARAM, process.weights.values())
+        self._take_sizes(Role.DUMP, [record for record in records if record.role is Role.DUMP])
+        if (loss := _loss(process)) is not None:
+            self._losses.append(loss)
+        # One rank of each stage gives an estimate, and decoding samples is slow.
+        if turns and process.index.facts.stage not in self._stages:
+            self._stages.add(process.index.facts.stage)
+            for turn in turns:
+                self._take_turn(process, turn)
+
+    def _take_sizes(self, role: Role, records: Iterable[Record]) -> None:
+        sizes = self._sizes[role]
+        for record in records:
+            for leaf in record.leaves:
+                if (size := _size(leaf)) is not None and size > sizes.get(record.name, -1.0):
+                    sizes[record.name] = size
+
+    def _take_outputs(self, records: list[Record]) -> None:
+        sizes = self._sizes[Role.OUTPUT]
+        for record in records:
+            for leaf in record.leaves:
+                size, stats = _size(leaf), leaf.stats
+                if size and size < math.inf and stats.min is not None and stats.min == stats.max and leaf.size > 1:
+                    self._constant[record.name], size = size, 0.0
+                if size is not None and size > sizes.get(record.name, -1.0):
+                    sizes[record.name] = size
+
+    def _take_gradients(self, records: list[Record]) -> None:
+        sizes = self._sizes[Role.GRAD]
+        for record in records:
+            name = record.name
+            for leaf in record.leaves:
+                if name not in self._norms and _is_cut(leaf.layout or record.layout):
+                    self._sharded.add(name)
+                if (size := _size(leaf)) is not None:
+                    sizes[name] = max(size, sizes.get(name, 0.0))
+                    self._norms[name].add(size * math.sqrt(leaf.size))
+
+    def _take_norms(self, process: ProcessStep, is_skipped: bool) -> None:
+        for column, size in zip(process.index.columns, () if process.sizes is None else process.sizes.tolist()):
+            role, name = column.role, column.name
+            is_masked = size == math.inf and column.may_be_masked
+            if (
+                size < 0
+                or is_masked
+                or column.is_eval
+                or role not in _MAPPED
+                or (is_skipped and role is Role.GRAD)
+            ):
+                continue
+            size = size if size == size else math.inf
+            if role is Role.GRAD:
+                self._norms[name].add(size * math.sqrt(math.prod(column.shape)))
+            elif name in self._constant and math.isclose(size, self._constant[name], rel_tol=1e-4):
+                size = 0.0
+            if size > self._sizes[role].get(name, -1.0):
+                self._sizes[role][name] = size
+
+    def _take_turn(self, process: ProcessStep, turn: Turn) -> None:
+        for leaf in turn.settings.leaves if turn.settings else ():
+            group, _, setting = leaf.path.rpartition(".")
+            if setting == "lr" and (rate := number_in(leaf)) is not None:
+                of_optimizer = f" of optimizer {turn.optimizer}" if turn.optimizer else ""
+                self.course.add_point(self._at, "rate", rate, f"group {group}{of_optimizer}")
+        try:
+            moved, weighed = _sampled_update(process, turn)
+        except DamagedError:  # The curve has a gap, and the laws say why.
+            return
+        self._moved, self._weighed = self._moved + moved, self._weighed + weighed
+
+    def end_step(self) -> None:
+        course, at = self.course, self._at
+        if self._losses:
+            course.add_point(at, "loss", sum(self._losses) / len(self._losses))
+        if self._norms:
+            norms = (math.hypot(*own) if name in self._sharded else max(own) for name, own in self._norms.items())
+            course.add_point(at, "gradient", math.hypot(*norms))
+        if self._weighed:
+            course.add_point(at, "update", math.sqrt(self._moved / self._weighed))
+        for role, sizes in self._sizes.items():
+            if sizes:
+                course.add_layers(at, role, sizes)
+        self._at += 1
+        self._begin_step()

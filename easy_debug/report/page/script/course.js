@@ -1,0 +1,89 @@
+// The loss, the gradient, the rate and the update over time.
+
+const CURVES = {
+  loss: ["Loss", "What backward() was called on: the sum over a step's passes and the mean over the ranks, without a loss scale."],
+  gradient: ["Norm of the gradient", "As the optimizer was given it, so after any clipping. Shards are added up where their layout is known."],
+  rate: ["Learning rate", "Of each of the optimizer's groups."],
+  update: ["Update's share of the weights", "An estimate from sampled elements. At level auto, of the weights whose turn it was."],
+};
+const STROKES = ["fine", "ink", "suspect", "unjudged"];
+const courseSteps = summed(data.course?.steps ?? []);
+// A curve's null is a step without a record, and its text "inf" one that was not finite.
+const curves = Object.entries(data.course?.curves ?? {}).map(([what, lines]) => ({
+  what, lines: Object.entries(lines).map(([which, points]) => ({ which, points: points.map((each) => (each === "inf" ? Infinity : each)) })),
+})).sort((a, b) => Object.keys(CURVES).indexOf(a.what) - Object.keys(CURVES).indexOf(b.what));
+
+function readAt(lines, at) {
+  const known = lines.filter(({ points }) => points[at] !== null);
+  return known.map(({ which, points }) => figure(points[at], 4) + (lines.length > 1 ? ` (${which})` : "")).join(", ");
+}
+
+function courseAt(step) {
+  const at = placeAmong(courseSteps, step);
+  const isThere = courseSteps[at] === step || (data.course?.steps_each > 1 && step <= data.map.last_steps.at(-1));
+  const among = data.course?.steps_each > 1 ? `, the largest in ${data.course.steps_each} steps` : "";
+  return isThere ? curves.map(({ what, lines }) => [CURVES[what][0] + among, readAt(lines, at)]) : [];
+}
+
+// Lines over steps, with a mark at each of `shown` findings and a band where a number was not finite.
+function timePlot(label, steps, lines, shown, height = 150) {
+  const finite = lines.flatMap(({ points }) => points.filter(Number.isFinite));
+  const positive = finite.filter((number) => number > 0).sort((a, b) => a - b);
+  const isLog = positive.length === finite.length && positive.at(-1) > 100 * positive[0];
+  const scaled = (number) => (Number.isFinite(number) ? (isLog ? Math.log10(number) : number) : null);
+  const broken = range(steps.length).filter((at) => lines.some(({ points }) => points[at] === Infinity));
+  const draw = (chart) => {
+    const { ctx, bbox: { top, height: full, left, width } } = chart;
+    const upright = (step, name, thickness) => {
+      const x = chart.valToPos(step, "x", true);
+      ctx.fillStyle = colour(name);
+      if (x >= left - 1 && x <= left + width + 1) ctx.fillRect(x - thickness / 2, name === "nonfinite" ? top + full - 8 : top, thickness, name === "nonfinite" ? 8 : full);
+      return x >= left - 1 && x <= left + width + 1 && x;
+    };
+    for (const at of broken) upright(steps[at], "nonfinite", clamp(width / steps.length, 2, 16));
+    for (const { step, look } of shown.toReversed()) {
+      const x = upright(step, look, uPlot.pxRatio);
+      if (x) drawMark(chart, look, x, top);
+    }
+  };
+  const here = (at) => shown.find(({ step }) => placeAmong(steps, step) === at);
+  const near = (chart, left) => {
+    const mark = shown.find(({ step }) => Math.abs(chart.valToPos(step, "x") - left) < 5);
+    return mark ? placeAmong(steps, mark.step) : chart.posToIdx(left);
+  };
+  const digits = (ticks) => range(6).map((at) => at + 2).find((each) => new Set(ticks.map((tick) => figure(tick, each))).size === ticks.length);
+  const { node, point } = plot(`${label}; arrow keys move along the steps, and Enter opens one`, height, {
+    scales: { x: { time: false } },
+    padding: [10, 18, 0, 0],
+    axes: [
+      axis({ size: 26, incrs: WHOLE_NUMBERS, values: (_, ticks) => ticks }),
+      axis({ size: 62, space: 24, ...isLog && { incrs: POWERS }, values: (_, ticks) => ticks.map((tick) => (isLog ? figure(10 ** tick) : figure(tick, digits(ticks)))) }),
+    ],
+    series: [{}, ...lines.map(({ points }, at) => ({
+      stroke: () => colour(STROKES[at % STROKES.length]), width: 1.5,
+      // A point between two gaps would have no line to show it.
+      points: { show: true, size: 4, fill: () => colour(STROKES[at % STROKES.length]), filter: () => range(steps.length).filter((each) => steps.length < 40 || (scaled(points[each - 1]) === null && scaled(points[each + 1]) === null)).filter((each) => scaled(points[each]) !== null) },
+    }))],
+    hooks: { draw: [draw] },
+  }, [steps, ...lines.map(({ points }) => points.map(scaled))], {
+    length: steps.length, start: shown.length ? placeAmong(steps, shown[0].step) : steps.length - 1, near,
+    x: (at) => steps[at],
+    say: (at) => `step ${steps[at]}: ${readAt(lines, at) || "not recorded"}`,
+    open: (at) => select({ step: here(at)?.step ?? steps[at] }),
+  });
+  onSelection(node, ({ step }) => Number.isInteger(step) && point(placeAmong(steps, step)));
+  return node;
+}
+
+const timedMarks = marked.filter(({ step }) => step !== null).slice(0, 50);
+
+function courseView() {
+  if (!curves.length || courseSteps.length < 2) return null;
+  const looks = new Set(timedMarks.map(({ look }) => look));
+  const isBroken = curves.some(({ lines }) => lines.some(({ points }) => points.includes(Infinity)));
+  return section("course", "The run over time",
+    make("p", { class: "legend faint" }, [...looks].map(badge), isBroken && swatch("nonfinite", "not finite"),
+      data.course.steps_each > 1 && `Each point is the largest of ${data.course.steps_each} steps.`),
+    make("div", { class: "side-by-side" }, curves.map(({ what, lines }) => make("div", { id: what },
+      make("h3", {}, CURVES[what][0]), timePlot(CURVES[what][0], courseSteps, lines, timedMarks), faint(CURVES[what][1])))));
+}

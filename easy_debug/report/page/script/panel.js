@@ -1,0 +1,130 @@
+// The one panel that shows what is selected: a value, a finding, a name or a step.
+
+const panel = make("aside", { id: "panel", tabindex: -1, "aria-label": "Selection" });
+const title = (look, text) => [look && make("p", {}, badge(look)), make("h2", {}, text)];
+const sourceLine = (label, code) => label && [make("span", { class: "mono" }, label), code && make("pre", {}, code)];
+const stepLink = (step) => step !== null && link({ step }, String(step));
+
+function findingParts(finding) {
+  const { worst, sides } = finding;
+  return [
+    make("ul", { class: "details" }, finding.details.map((line) => make("li", {}, line))),
+    worst && make("div", { class: "worst" }, make("h3", {}, worst.index ? `The element at [${worst.index.join(", ")}]` : "The two values"),
+      facts(sides.map((side, at) => [make("span", { class: "mono" }, worst.values[at]), side]))),
+  ];
+}
+
+const pictures = ({ picture, sides }) => picture && [heatMap(picture), histograms(picture, sides)];
+
+function ruleLine({ rule }) {
+  return faint(make("span", { class: "mono" }, rule), `: ${data.rules[rule].summary} Usual causes: ${data.rules[rule].causes}`);
+}
+
+function neighbours(value, id, heading, some) {
+  const line = (tensor) => {
+    const other = beside(value, tensor);
+    if (other) return valueLine(other, fullPlaceOf(tensor));
+    const why = tensor.values.length || data.unlisted_values ? "the page does not have this step's value" : "not compared";
+    return [sign("left_out"), " ", link({ name: nameOf(tensor) }, fullPlaceOf(tensor)), make("span", { class: "faint" }, ` ${why}`)];
+  };
+  return some.length > 0 && make("div", { id }, make("h3", {}, heading), list([...new Set(some)], line, 8));
+}
+
+function lineage(value) {
+  const id = (each) => value.id - each.id;
+  const users = values.filter((each) => each.step === value.step && data.values.producers[each.at].includes(id(each)));
+  return [
+    neighbours(value, "producers", "Computed from", producersOf(value, "producers")),
+    neighbours(value, "maybe", "Perhaps computed from", producersOf(value, "maybe")),
+    neighbours(value, "users", "Went into", users.map((each) => each.tensor)),
+  ];
+}
+
+function valuePanel(value, chosen = value.findings?.[0]) {
+  const { tensor } = value;
+  const [ranks, wrong] = [textOf(value, "ranks"), chosen?.ranks ?? textOf(value, "wrong_ranks")];
+  const error = value.error ?? (chosen && sized(chosen.error));
+  const isConsequence = isFault(value.look) && value.look !== "cause" && findings.length > 0;
+  const others = (value.findings ?? []).filter((each) => each !== chosen);
+  return [
+    title(chosen?.look ?? value.look, chosen?.headline ?? fullPlaceOf(tensor) + whenOf(value)),
+    isConsequence && faint("The first finding: ", link(findings[0].address, findings[0].headline)),
+    facts([
+      ["Name", [link({ name: nameOf(tensor) }, nameOf(tensor) || ROOT), !tensor.role.is_freeform && tensor.leaf && ` > ${tensor.leaf}`]],
+      ["Phase", [tensor.role.phase, callOf(tensor)].filter(Boolean).join(", ")],
+      ["Step", stepLink(value.step)],
+      ["Ranks", wrong && wrong !== ranks && !data.is_check ? `${wrong}, of ${ranks}` : wrong || ranks],
+      ["Shape", chosen?.tensor || textOf(value, "type")],
+      ["Source", chosen?.source ? sourceLine(chosen.source, chosen.code) : sourceLine(textOf(value, "source"), textOf(value, "code"))],
+      ["Relative error", typeof error === "number" && figure(error)],
+      ["Tolerance", value.limit > 0 && figure(value.limit)],
+      ["Budget", !chosen && textOf(value, "budget")],
+      ["Note", !chosen && textOf(value, "note")],
+    ]),
+    countOf(value) > 1 && faint(`It is the worst of ${count(countOf(value), "value")} of this tensor in neighbouring steps or calls. The page has only this one.`),
+    chosen && findingParts(chosen),
+    lineage(value),
+    chosen && [pictures(chosen), ruleLine(chosen)],
+    others.length > 0 && [make("h3", {}, "Also found here"), list(others, findingLine)],
+  ];
+}
+
+function findingPanel(finding) {
+  if (finding.value) return valuePanel(finding.value, finding);
+  return [
+    title(finding.look, finding.headline),
+    facts([["Name", finding.place], ["Step", stepLink(finding.step)], ["Ranks", finding.ranks], ["Source", sourceLine(finding.source, finding.code)]]),
+    findingParts(finding), ruleLine(finding),
+  ];
+}
+
+function stepPanel(step) {
+  const own = values.filter((value) => value.step === step);
+  const found = [...findings, ...suspicions].filter((finding) => finding.step === step);
+  const rest = own.filter((value) => !value.findings).sort((a, b) => isTrouble(b.look) - isTrouble(a.look));
+  const measures = courseAt(step);
+  if (!own.length && !found.length && !data.map?.steps.includes(step) && !measures.length) return null;
+  return [
+    title(null, `Step ${step}`), facts(measures),
+    found.length > 0 && [make("h3", {}, "Findings and suspicions"), list(found, findingLine, 12)],
+    rest.length > 0 && [make("h3", {}, "Values"), list(rest, (value) => valueLine(value, fullPlaceOf(value.tensor)), 20)],
+    data.is_thinned && faint("The page has only the worst value of each tensor in neighbouring steps, so this step may have more."),
+  ];
+}
+
+// Returns what to show, and what the views are to point at.
+function resolve(address) {
+  const finding = findings[address.finding - 1] ?? suspicions[address.suspicion - 1];
+  if (finding) return [findingPanel(finding), finding];
+  const value = "phase" in address && valueAt(address);
+  if (value) return [valuePanel(value), { value, step: value.step, ranks: textOf(value, "wrong_ranks") || textOf(value, "ranks") }];
+  if (!("phase" in address) && names.has(address.name)) return [namePanel(names.get(address.name)), {}];
+  const ofStep = !("name" in address) && /^-?\d+$/.test(address.step) && stepPanel(Number(address.step));
+  if (ofStep) return [ofStep, { step: Number(address.step) }];
+  const other = names.has(address.name) && link({ name: address.name }, `What it has of ${address.name || ROOT}`);
+  return [[title(null, "Nothing on this page has this address"), other], {}];
+}
+
+function closePanel() {
+  location.hash = "#";
+  showSelection();
+  opener?.focus({ preventScroll: true });
+}
+
+let shownAddress;
+// With no selection, the panel has the first finding or suspicion.
+function showSelection() {
+  const address = currentAddress();
+  if (fragmentOf(address) === shownAddress) return;
+  shownAddress = fragmentOf(address);
+  const isChosen = Object.keys(address).length > 0;
+  const first = findings[0] ?? suspicions[0];
+  const hint = [faint("Click a point, a cell or a name to see it here. With the keyboard, Tab reaches each chart, arrow keys move in it, and Enter opens."), {}];
+  const [parts, detail] = isChosen ? resolve(address) : first ? resolve(first.address) : hint;
+  panel.className = isChosen ? "chosen" : first ? "" : "empty";
+  panel.replaceChildren(make("div", {}, isChosen && button("Close", closePanel, { id: "close" }), parts));
+  panel.scrollTop = 0;
+  for (const node of document.querySelectorAll(".follows")) node.dispatchEvent(new CustomEvent("selected", { detail }));
+}
+addEventListener("hashchange", showSelection);
+addEventListener("keydown", ({ key }) => key === "Escape" && panel.classList.contains("chosen") && closePanel());
