@@ -95,12 +95,12 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "stall_seconds": _positive(float),
     "wait_seconds": _positive(float),
 }
-_NAMES = [f"EASY_DUMP_{field.upper()}" for field in _PARSERS]
+NAMES = [f"EASY_DUMP_{field.upper()}" for field in _PARSERS]
 _ENABLE = "ENABLE_EASY_DUMP"
 
 # os.environ.get costs a microsecond, and a call that is turned off may cost three.
 _environ: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
-_KEYS = [os.environ.encodekey(name) for name in _NAMES]
+_KEYS = [os.environ.encodekey(name) for name in NAMES]
 _ENABLE_KEY = os.environ.encodekey(_ENABLE)
 _is_switched_off = False
 _ON, _OFF = os.environ.encodevalue("1"), os.environ.encodevalue("0")
@@ -131,7 +131,7 @@ def read_dotenv(path: str) -> dict[str, str]:
 
     with open(path, "rb") as file:
         bindings = list(parse_stream(io.StringIO(decode_text(file.read()), newline=None)))
-    ours = {_ENABLE, *_NAMES}
+    ours = {_ENABLE, *NAMES}
     for binding in bindings:
         word = re.match(r"\s*(?:export\s+|set\s+)?(\w+)", binding.original.string)
         if word and word[1] in ours and (binding.error or binding.value is None):
@@ -195,7 +195,7 @@ def enabled() -> bool:
 
 
 def keep_environment() -> None:
-    _kept.update({name: os.environ[name] for name in (_ENABLE, *_NAMES) if name in os.environ})
+    _kept.update({name: os.environ[name] for name in (_ENABLE, *NAMES) if name in os.environ})
 
 
 def keep_dotenv() -> None:
@@ -220,7 +220,7 @@ def settings() -> Settings:
     key = (list(map(_environ.get, _KEYS)), from_file)
     if key != _settings_cache[0]:
         fields = {}
-        for (field, parse), name in zip(_PARSERS.items(), _NAMES):
+        for (field, parse), name in zip(_PARSERS.items(), NAMES):
             text = os.environ.get(name, _kept.get(name, from_file.get(name, "")))
             if text.strip():
                 fields[field] = _parsed(name, text, parse)

@@ -56,7 +56,7 @@ def test_links_lead_somewhere():
 
 def test_every_export_and_setting_is_in_the_reference():
     reference = (PROJECT / "docs/reference.md").read_text()
-    assert [name for name in (*ed.__all__, *config._NAMES) if f"`{name}" not in reference] == []
+    assert [name for name in (*ed.__all__, *config.NAMES) if f"`{name}" not in reference] == []
     assert all(getattr(ed, name) for name in ed.__all__)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from easy_debug.analysis.findings.charts import Charts
 from easy_debug.analysis.findings.values import State, Tensor, Value, packed
-from easy_debug.analysis.judging.value_log import add_note, note_ruling
+from easy_debug.analysis.judging.value_log import add_note, note_ruling, passing_state
 from easy_debug.replay.referee import Doubt, Judgement, Spot
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Site
@@ -33,7 +33,7 @@ class VerifiedValues:
     def add(self, judgement: Judgement, doubt: Doubt | None) -> Value:
         """A difference stays excused until it is reported."""
         spot, charts = judgement.spot, self._charts
-        state = State.CLOSE if judgement.difference.unequal else State.EQUAL
+        state = passing_state(spot.stored.record.role, judgement.difference)
         value = Value(_tensor(spot), spot.stored.record.step, state, packed(judgement.ranks))
         value.type_name, value.line = judgement.type_name, charts.values.line_of(spot.stored)
         for leaf in _leaves(spot):

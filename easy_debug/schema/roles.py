@@ -149,15 +149,21 @@ class Phases(NamedTuple):
     are_named: bool
 
 
+def known_phases(names: Iterable[str] | None, roles: Iterable[Role] = Role) -> list[str]:
+    """Return the names, once it is sure that each is the phase of one of these roles."""
+    names, known = list(names or ()), list(dict.fromkeys(role.phase for role in roles if role.phase))
+    for name in names:
+        if name not in known:
+            raise EasyDebugError(f"unknown phase {name!r}; use {', '.join(known)}.{suggestion(str(name), known)}")
+    return names
+
+
 def parse_phases(phases: str | Iterable[str] | None) -> Phases:
     """Take the phases that a user asks of `watch`: a list, text with commas, or None for all."""
     if phases is None:
         return Phases(frozenset(WATCHED_ROLES), False)
     names = [name.strip() for name in phases.split(",")] if isinstance(phases, str) else list(phases)
-    known = list(dict.fromkeys(role.phase for role in WATCHED_ROLES))
-    for name in names:
-        if name not in known:
-            raise EasyDebugError(f"unknown phase {name!r}; use {', '.join(known)}.{suggestion(str(name), known)}")
+    known_phases(names, WATCHED_ROLES)
     return Phases(frozenset(role for role in WATCHED_ROLES if role.phase in names), True)
 
 

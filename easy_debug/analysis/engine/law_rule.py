@@ -10,6 +10,7 @@ from easy_debug.analysis.findings.evidence import Evidence
 from easy_debug.analysis.findings.finding import Cause, Finding, Kind
 from easy_debug.analysis.findings.position import Moment, Position, Tier
 from easy_debug.analysis.findings.training import Extent
+from easy_debug.analysis.findings.values import State
 from easy_debug.analysis.laws.audit import Audit
 from easy_debug.analysis.laws.explanations import Balance
 from easy_debug.analysis.laws.ledger import Ledger
@@ -31,6 +32,11 @@ class Breach(NamedTuple):
     ranks: Sequence[int] = ()
     # Where the record stood, if it is told of after its step.
     position: Position | None = None
+
+
+def _ranks_of_first(breaches: list[Breach]) -> list[int]:
+    alike = (each for each in breaches if each.stored.record.name == breaches[0].stored.record.name)
+    return sorted({rank for each in alike for rank in each.ranks or [each.stored.rank]})
 
 
 class LawRule(CheckRule):
@@ -90,18 +96,19 @@ class LawRule(CheckRule):
             last, extent = self._extents[is_certain]
             extent.later_steps += number > last
             self._extents[is_certain] = number, extent
+            self._show_again(breaches, is_certain)
             return
         names = list(dict.fromkeys(each.stored.record.name for each in breaches))
-        ranks = {
-            rank
-            for each in breaches
-            if each.stored.record.name == names[0]
-            for rank in each.ranks or [each.stored.rank]
-        }
-        finding, extent = self._finding_of(breaches[0], sorted(ranks), step), Extent(names, self.noun)
+        finding, extent = self._finding_of(breaches[0], _ranks_of_first(breaches), step), Extent(names, self.noun)
         finding.evidence.append(extent)
         if self.report(finding) if is_certain else self.suspect(finding):
             self._extents[is_certain] = number, extent
+
+    def _show_again(self, breaches: list[Breach], is_certain: bool) -> None:
+        """The report only counts it. On the page its step must not look sound."""
+        finding = self._finding_of(breaches[0], _ranks_of_first(breaches), None)
+        state = State.WRONG if is_certain or self.options.strict else State.SUSPECT
+        self.ranking.show(finding, state).note = f"{self.code} again, as in an earlier step"
 
     def _finding_of(self, breach: Breach, ranks: list[int], step: Step | None) -> Finding:
         record = breach.stored.record

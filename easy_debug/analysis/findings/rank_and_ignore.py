@@ -42,10 +42,10 @@ class Ranking:
         self._earliest[code] = min(finding.position, self._earliest.get(code, finding.position))
         if self._options.ignores(code, finding.site.name, finding.leaf):
             outcome.ignored[code] += times
-            self._show(finding, State.EXCUSED).note = f"--ignore silenced a finding of {code}"
+            self.show(finding, State.EXCUSED).note = f"--ignore silenced a finding of {code}"
             return False
         self._counts[code] += times
-        self._show(finding, State.NONFINITE if finding.kind is Kind.NONFINITE else State.WRONG)
+        self.show(finding, State.NONFINITE if finding.kind is Kind.NONFINITE else State.WRONG)
         self._kept.append(finding)
         if len(self._kept) >= 2 * MAX_FINDINGS:
             self._sort()
@@ -57,11 +57,12 @@ class Ranking:
             return self.add(finding)
         if self._options.ignores(finding.code, finding.site.name, finding.leaf):
             return False
-        self._show(finding, State.SUSPECT)
+        self.show(finding, State.SUSPECT)
         self._suspicions.append(finding)
         return True
 
-    def _show(self, finding: Finding, state: State) -> Value:
+    def show(self, finding: Finding, state: State) -> Value:
+        """Mark its value and its ranks on the page."""
         charts, ranks, value = self._outcome.charts, packed(finding.ranks), finding.value
         if value is None:
             value = Value((finding.site, finding.leaf), finding.step, state, ranks, error=finding.rel_error)

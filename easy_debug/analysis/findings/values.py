@@ -80,8 +80,8 @@ class Values:
     def __init__(self) -> None:
         self._step: int | None = None
         self._open: list[Value] = []
-        # The first step with a fault stays whole, so that each of its values leads to its producers.
-        self._faulty_step: list[Value] = []
+        # The first step with each kind of fault stays whole, so that each of its values leads to its producers.
+        self._whole: dict[State, list[Value]] = {}
         self._stretches: list[dict[tuple[Tensor, str, bool], Value]] = []
         # Findings that were told after their step.
         self._late: list[Value] = []
@@ -111,8 +111,8 @@ class Values:
 
     def _close_step(self) -> None:
         values, self._open = self._open, []
-        if not self._faulty_step and any(value.state >= State.WRONG for value in values):
-            self._faulty_step = values
+        if faults := {value.state for value in values if value.state >= State.WRONG} - self._whole.keys():
+            self._whole |= {state: [] for state in faults} | {max(faults): values}
             return
         if not values:
             return
@@ -142,5 +142,10 @@ class Values:
                 self.dropped += value.count
 
     def __iter__(self) -> Iterator[Value]:
-        for values in (*(each.values() for each in self._stretches), self._faulty_step, self._open, self._late):
+        for values in (
+            *(each.values() for each in self._stretches),
+            *self._whole.values(),
+            self._open,
+            self._late,
+        ):
             yield from values

@@ -10,7 +10,7 @@ from easy_debug.analysis.findings.outcome import NearestToLimit, Outcome
 from easy_debug.analysis.judging import explanation
 from easy_debug.analysis.judging.judge import Judge
 from easy_debug.analysis.judging.ruling import Measurement, Ruling
-from easy_debug.analysis.judging.value_log import ValueLog
+from easy_debug.analysis.judging.value_log import ValueLog, passing_state
 from easy_debug.analysis.matching.pair import Pair
 from easy_debug.analysis.matching.supplements import FITTED_BY_TRIAL
 from easy_debug.analysis.options import Options
@@ -145,7 +145,7 @@ class Tally:
         difference, (source, baseline) = measured.difference, measured.fit
         if pair.role.traits.extra and not (difference.basis is Basis.STATS and difference.unequal):
             self._passed_as_supplement(pair, difference)
-            self.log.passed(source.ranks, ruling, is_equal=not difference.unequal)
+            self.log.passed(source.ranks, ruling, passing_state(pair.role, difference))
             return
         is_retyped = _is_retyped(measured)
         if is_retyped:
@@ -169,7 +169,7 @@ class Tally:
             if not ruling.drifted and not ruling.by_update:
                 self.outcome.largest_error = max(self.outcome.largest_error, (ruling.error, pair.place))
                 self._note_if_nearest(pair, ruling)
-        self.log.passed(source.ranks, ruling, is_equal=not (difference.unequal or is_retyped))
+        self.log.passed(source.ranks, ruling, passing_state(pair.role, difference, is_retyped))
 
     def _note_if_nearest(self, pair: Pair, ruling: Ruling) -> None:
         if ruling.error > self._nearest * ruling.limit and ruling.limit:

@@ -11,6 +11,9 @@ from easy_debug.analysis.findings.values import State, Value, packed
 from easy_debug.analysis.judging import explanation
 from easy_debug.analysis.judging.ruling import Ruling
 from easy_debug.analysis.matching.pair import Pair
+from easy_debug.analysis.timeline.harm import nan_matters
+from easy_debug.schema.roles import Role
+from easy_debug.tensors.difference import Difference
 
 _DRIFTED = "the runs have drifted so far apart that a fault could hide"
 # The tests that a value may fail while its error is within the tolerance.
@@ -29,12 +32,21 @@ def note_ruling(value: Value, ruling: Ruling) -> None:
     """Where terms cancel, a ruling's figures are relative to their size, and the page's to the value's own."""
     factor = ruling.cancellation if ruling.cancellation < math.inf else 1.0
     value.error, value.limit = ruling.error * factor, ruling.limit * factor
-    if (ruling.error or ruling.wrong) and ruling.budget.parts:
+    if ruling.failed is Test.SLOPE and ruling.allowed:
+        value.limit, value.allowed = ruling.allowed.limit, explanation.allowed(ruling.allowed)
+    elif (ruling.error or ruling.wrong) and ruling.budget.parts:
         value.allowed = explanation.allowed(ruling.budget, ruling.cancellation)
     if ruling.failed in _FAILED:
         add_note(value, _FAILED[ruling.failed])
     elif ruling.by_update:
         add_note(value, "judged against its last update, so the relative error says little")
+
+
+def passing_state(role: Role, difference: Difference, is_retyped: bool = False) -> State:
+    """To agree on a NaN is no sign of health."""
+    if difference.nans and nan_matters(role):
+        return State.NONFINITE
+    return State.CLOSE if difference.unequal or is_retyped else State.EQUAL
 
 
 def add_note(value: Value, text: str) -> None:
@@ -77,12 +89,12 @@ class ValueLog:
         if worst.wrong:
             value.state = State.EXCUSED
 
-    def passed(self, ranks: Sequence[int], ruling: Ruling, is_equal: bool) -> None:
-        value = self._value
-        state = State.UNJUDGED if ruling.drifted else State.EQUAL if is_equal else State.CLOSE
+    def passed(self, ranks: Sequence[int], ruling: Ruling, state: State) -> None:
+        value, state = self._value, State.UNJUDGED if ruling.drifted else state
         if ruling.drifted:
             add_note(value, _DRIFTED)
-        value.state = max(value.state, state)
+        # A rank that fails must not be hidden by another that passes with a NaN.
+        value.state = value.state if value.state is State.EXCUSED else max(value.state, state)
         self._charts.map.mark(value.step, ranks, state, value)
 
     def end(self) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from msgspec import structs
@@ -46,8 +47,8 @@ def _loss(process: ProcessStep) -> float | None:
     return None if not parts or None in parts else sum(filter(None, parts)) / (process.loss_scale or 1.0)
 
 
-def _sampled_update(process: ProcessStep, turn: Turn) -> tuple[float, float]:
-    """Return estimates of the sums of squares of the move, and of the weights before it."""
+def _sampled_update(process: ProcessStep, turn: Turn) -> Iterator[tuple[Leaf, float, float]]:
+    """Yield each weight with estimates of the sums of squares of its move, and of itself before that."""
     befores, afters = [], []
     for after in (leaf for record in turn.updates for leaf in record.leaves if leaf.samples):
         before = (
@@ -55,16 +56,21 @@ def _sampled_update(process: ProcessStep, turn: Turn) -> tuple[float, float]:
             if after.before
             else plain_leaf(process.weights.get(after.path))
         )
-        if before and (before.tensor_shape, before.layout) == (after.tensor_shape, after.layout):
+        if (
+            before
+            and len(slots(after))
+            and (before.tensor_shape, before.layout) == (after.tensor_shape, after.layout)
+        ):
             befores.append(before)
             afters.append(after)
     if not afters:
-        return 0.0, 0.0
-    counts = [len(slots(leaf)) for leaf in afters]
-    weights = np.repeat([leaf.size / (count or 1) for leaf, count in zip(afters, counts)], counts)
+        return
+    counts = np.array([len(slots(leaf)) for leaf in afters])
+    starts, each = np.cumsum(counts) - counts, [leaf.size for leaf in afters] / counts
     old, new = samples.values(befores), samples.values(afters)
     with np.errstate(all="ignore"):
-        return float(weights @ (new - old) ** 2), float(weights @ old**2)
+        moved, weighed = ((np.add.reduceat(part**2, starts) * each).tolist() for part in (new - old, old))
+    yield from zip(afters, moved, weighed)
 
 
 class CourseKeeper:
@@ -73,6 +79,8 @@ class CourseKeeper:
         self._sharded: set[str] = set()
         # The size that each constant output had. A light step shows only whether it still has it.
         self._constant: dict[str, float] = {}
+        # Each weight's sum of squares and its number of elements, as they were last sampled.
+        self._weights: dict[str, tuple[float, int]] = {}
         self._begin_step()
 
     def _begin_step(self) -> None:
@@ -80,7 +88,7 @@ class CourseKeeper:
         self._losses: list[float] = []
         # Replicas of a gradient, or of a shard of it, have the very same norm, and so count once.
         self._norms: dict[str, set[float]] = defaultdict(set)
-        self._moved = self._weighed = 0.0
+        self._moved, self._moved_elements = 0.0, 0
         self._stages: set[int | None] = set()
 
     def take(self, process: ProcessStep, records: list[Record]) -> None:
@@ -155,11 +163,17 @@ class CourseKeeper:
             if setting == "lr" and (rate := number_in(leaf)) is not None:
                 of_optimizer = f" of optimizer {turn.optimizer}" if turn.optimizer else ""
                 self.course.add_point(self._at, "rate", rate, f"group {group}{of_optimizer}")
-        try:
-            moved, weighed = _sampled_update(process, turn)
-        except DamagedError:  # The curve has a gap, and the laws say why.
-            return
-        self._moved, self._weighed = self._moved + moved, self._weighed + weighed
+        with contextlib.suppress(DamagedError):  # The curve has a gap, and the laws say why.
+            for leaf, moved, weighed in _sampled_update(process, turn):
+                self._weights[leaf.path] = weighed, leaf.size
+                self._moved, self._moved_elements = self._moved + moved, self._moved_elements + leaf.size
+
+    def _update_share(self) -> float | None:
+        """A light step moves only some of the sampled weights. They stand for all."""
+        if not self._moved_elements:
+            return None
+        weighed, elements = map(sum, zip(*self._weights.values()))
+        return math.sqrt(self._moved / self._moved_elements * elements / weighed) if weighed else None
 
     def end_step(self) -> None:
         course, at = self.course, self._at
@@ -168,8 +182,8 @@ class CourseKeeper:
         if self._norms:
             norms = (math.hypot(*own) if name in self._sharded else max(own) for name, own in self._norms.items())
             course.add_point(at, "gradient", math.hypot(*norms))
-        if self._weighed:
-            course.add_point(at, "update", math.sqrt(self._moved / self._weighed))
+        if (share := self._update_share()) is not None:
+            course.add_point(at, "update", share)
         for role, sizes in self._sizes.items():
             if sizes:
                 course.add_layers(at, role, sizes)

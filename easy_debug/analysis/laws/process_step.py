@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from easy_debug.analysis.timeline import stand_ins
 from easy_debug.schema.events import LossScale, OptimizerFacts
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import WITH_GRADIENTS, WITHOUT_GRADIENTS, Record, is_inside
 from easy_debug.schema.roles import Role
+from easy_debug.store.runs import light_steps
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.stored_record import StoredRecord
 
@@ -53,7 +53,7 @@ class ProcessStep:
         self.index, self.number = index, number
         # At level auto: whether only some parameters have records, and the size of each of the index's columns.
         self.is_partial = index.facts.auto and any(record.partial for record in records)
-        self.sizes = stand_ins.sizes_of(index, records) if self.is_partial else None
+        self.sizes = light_steps.sizes_of(index, records) if self.is_partial else None
         # Whether the process's step before this one was seen too.
         self.follows = follows
         by_role: dict[Role, list[Record]] = {role: [] for role in _SORTED}
@@ -151,7 +151,7 @@ def _columns_of(index: Index, count: int) -> dict[Role, tuple[list[int], list[Re
         for place, column in enumerate(index.columns[:count]):
             if not column.is_eval:
                 by_role[column.role][0].append(place)
-                by_role[column.role][1].append(stand_ins.template(column))
+                by_role[column.role][1].append(light_steps.template(column))
         _columns[index] = count, by_role
     return _columns[index][1]
 

@@ -24,6 +24,7 @@ from easy_debug.analysis.matching.unused_weights import NEVER_USED, UnusedWeight
 from easy_debug.analysis.measuring import common_factor, difference_evidence
 from easy_debug.analysis.timeline.harm import is_spoilt
 from easy_debug.base.text import some, tensor_type
+from easy_debug.schema.events import SkippedStep
 from easy_debug.schema.leaf import Signature
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
@@ -73,17 +74,20 @@ class ReplicaMismatch(CheckRule):
         self._scaling: RestOnlyScaled | None = None
         # Of this step: the leaves that a NaN or an infinity spoils, and whether it is a NaN.
         self._spoilt: dict[tuple[Role, Signature], bool] = {}
+        self._skipped = {event.step for index in check.run.indexes for event in index.events(SkippedStep)}
 
     def take(self, index: Index, records: list[Record]) -> None:
-        for record in records if self.outcome.shared_nonfinite is None else ():
+        for record in records:
             for leaf in record.leaves:
                 # The first test is only there to be quick.
                 if (leaf.stats.nan_count or leaf.stats.inf_count or leaf.value) and is_spoilt(record.role, leaf):
                     self._spoilt[record.role, leaf.signature] = bool(leaf.counts.nan)
 
     def _note_nonfinite(self, step: Step) -> None:
-        spoilt, self._spoilt = self._spoilt, {}
-        for spot, relation, _, ranks in step.matched.groups if spoilt else ():
+        spoilt = self._spoilt
+        for spot, relation, _, ranks in (
+            step.matched.groups if spoilt and not self.outcome.shared_nonfinite else ()
+        ):
             is_nan = spoilt.get((spot.role, next(iter(ranks))))
             if is_nan is not None and relation is not Relation.DISTINCT:
                 self.outcome.shared_nonfinite = SharedNonfinite(spot.place, step.number, is_nan)
@@ -126,14 +130,19 @@ class ReplicaMismatch(CheckRule):
                 self._show_agreement(group, State.CLOSE)
                 self.outcome.note_inexact(spot.place, step.number)
                 self._last_equal[key] = step.number
+        self._spoilt = {}
 
     def _show_agreement(self, group: PeerGroup, state: State) -> None:
-        spot, (dtype, _, shape) = group.spot, next(iter(group.ranks))
+        spot, signature = group.spot, next(iter(group.ranks))
         ranks = packed(sorted(itertools.chain(*group.ranks.values())))
-        value = Value(
-            (spot.site, spot.leaf), spot.step, state, ranks, "", *_description(dtype, shape, spot.source)
-        )
-        self.outcome.charts.values.add(value)
+        value = Value((spot.site, spot.leaf), spot.step, state, ranks)
+        value.type_name, value.line = _description(signature[0], signature[2], spot.source)
+        charts = self.outcome.charts
+        if (spot.role, signature) in self._spoilt:
+            value.state = State.EXCUSED if spot.step in self._skipped else State.NONFINITE
+            value.note = "its replicas agree, on a NaN or an infinity"
+            charts.map.mark(spot.step, itertools.chain(*group.ranks.values()), value.state, value)
+        charts.values.add(value)
 
     def _difference(self, group: PeerGroup) -> Difference | None:
         first, *others = (ranks[0] for ranks in group.ranks.values())

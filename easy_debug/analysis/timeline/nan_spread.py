@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from easy_debug.analysis.findings.charts import Caught, Charts
 from easy_debug.analysis.findings.finding import Finding
 from easy_debug.analysis.findings.values import State, Tensor, Value, packed
-from easy_debug.analysis.timeline.harm import is_spoilt
 from easy_debug.base.text import number
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Site
@@ -49,7 +48,7 @@ class Spread:
             for leaf in stored.leaves:
                 if leaf is not origin and leaf.counts.nan_count is None and not leaf.counts.nonfinite:
                     continue
-                state = State.NONFINITE if is_spoilt(site.role, leaf) else State.SOUND
+                state = State.NONFINITE if leaf.is_harmful else State.SOUND
                 value = self._value((site, leaf.path), stored, leaf, state, [stored.rank])
                 value.producers, value.maybe = (
                     [tensors[each] for each in ids if each in tensors] for ids in (leaf.producers, leaf.maybe)

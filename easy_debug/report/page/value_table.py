@@ -97,7 +97,7 @@ class ValueTable:
                     "phase": role.phase,
                     "label": role.traits.label,
                     "is_freeform": role.traits.freeform,
-                    "of_parameter": role.traits.of_parameter,
+                    "of_parameter": role.traits.of_parameter or role is Role.UPDATE,
                 }
                 for role in _ROLES
             ],

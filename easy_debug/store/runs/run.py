@@ -10,7 +10,7 @@ import re
 import tempfile
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,8 @@ from easy_debug.schema.collectives import Call
 from easy_debug.schema.events import RunJoined
 from easy_debug.schema.file_names import MERGING_PREFIX, SIDE_FILE
 from easy_debug.schema.leaf import Leaf
-from easy_debug.schema.roles import Role
+from easy_debug.schema.record import Record
+from easy_debug.schema.roles import Role, known_phases
 from easy_debug.store.runs import collective_log, lost_files
 from easy_debug.store.runs.attempts import Attempt, find_attempts
 from easy_debug.store.runs.index import COUNT, STEP, Index
@@ -30,6 +31,7 @@ from easy_debug.store.runs.listing import describe_run
 from easy_debug.store.runs.locate import Location, index_names, local_index_names, local_names, locate
 from easy_debug.store.runs.loose_files import loose_folder, loose_indexes
 from easy_debug.store.runs.record_view import RecordList, RecordView
+from easy_debug.store.runs.table import table
 from easy_debug.store.sources import is_safe_name
 
 
@@ -224,11 +226,6 @@ class Run:
         phases = [phase] if isinstance(phase, str) else phase
         calls = self._logged_calls(steps, ranks) if phases and Role.COLLECTIVE in phases else ()
 
-        def is_wanted(record: RecordView) -> bool:
-            if phases and record.phase not in phases:
-                return False
-            return bool(name.search(record.name)) if isinstance(name, re.Pattern) else name in (None, record.name)
-
         # The extra records of other phases would change what programs of earlier releases find there.
         everything = (
             RecordView(*stored)
@@ -236,7 +233,28 @@ class Run:
             if stored.record.role.traits.extra or not stored.record.extra
         )
         listed = everything if phases else selected
-        return list(filter(is_wanted, itertools.chain(listed, calls)))
+        return [each for each in itertools.chain(listed, calls) if _is_wanted(each.phase, each.name, phases, name)]
+
+    def _by_step(self, steps: Selection | None, ranks: Selection | None) -> Iterator[tuple[Index, list[Record]]]:
+        with self._lock:
+            spans = [(index, index.spans) for index in self.indexes if selects(ranks, index.rank)]
+        for step in (step for step in self.steps_with_extras if selects(steps, step)):
+            for index, own in spans:
+                if len(own := own[own[:, STEP] == step]):
+                    yield index, list(index.read_spans(own))
+
+    def to_table(
+        self, name: Any = None, step: Any = None, rank: Any = None, phase: Any = None
+    ) -> dict[str, np.ndarray]:
+        """Return the statistics of each leaf as columns, which `pandas.DataFrame` takes as they are."""
+        phases = known_phases([phase] if isinstance(phase, str) else phase)
+        writers = self._by_step(Selection.of(step), Selection.of(rank))
+        columns = table(writers, lambda record: _is_wanted(record.role.phase, record.name, phases, name))
+        # A table with rows missing would pass for whole.
+        damage = (message for index in self.indexes for message in index.flaws)
+        if message := next(itertools.chain(self.unreadable.values(), damage), None):
+            raise DamagedError(message)
+        return columns
 
     def __str__(self) -> str:
         steps = name_numbers("step", self.steps) if self.steps else "no steps"
@@ -247,6 +265,12 @@ class Run:
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(describe_run(self))}</pre>"
+
+
+def _is_wanted(phase: str, name: str, phases: Collection[str] | None, wanted: Any) -> bool:
+    if phases and phase not in phases:
+        return False
+    return bool(wanted.search(name)) if isinstance(wanted, re.Pattern) else wanted in (None, name)
 
 
 def _size(path: str) -> int | None:

@@ -4,7 +4,7 @@ const CURVES = {
   loss: ["Loss", "What backward() was called on: the sum over a step's passes and the mean over the ranks, without a loss scale."],
   gradient: ["Norm of the gradient", "As the optimizer was given it, so after any clipping. Shards are added up where their layout is known."],
   rate: ["Learning rate", "Of each of the optimizer's groups."],
-  update: ["Update's share of the weights", "An estimate from sampled elements. At level auto, of the weights whose turn it was."],
+  update: ["Update's share of the weights", "An estimate from sampled elements. At level auto, the weights whose turn it is stand for all."],
 };
 const STROKES = ["fine", "ink", "suspect", "unjudged"];
 const courseSteps = summed(data.course?.steps ?? []);
@@ -34,24 +34,26 @@ function timePlot(label, steps, lines, shown, height = 150) {
   const broken = range(steps.length).filter((at) => lines.some(({ points }) => points[at] === Infinity));
   const draw = (chart) => {
     const { ctx, bbox: { top, height: full, left, width } } = chart;
-    const upright = (step, name, thickness) => {
-      const x = chart.valToPos(step, "x", true);
-      ctx.fillStyle = colour(name);
-      if (x >= left - 1 && x <= left + width + 1) ctx.fillRect(x - thickness / 2, name === "nonfinite" ? top + full - 8 : top, thickness, name === "nonfinite" ? 8 : full);
-      return x >= left - 1 && x <= left + width + 1 && x;
-    };
-    for (const at of broken) upright(steps[at], "nonfinite", clamp(width / steps.length, 2, 16));
-    for (const { step, look } of shown.toReversed()) {
-      const x = upright(step, look, uPlot.pxRatio);
-      if (x) drawMark(chart, look, x, top);
+    const places = (some) => some.map(({ step, look }) => [look, chart.valToPos(step, "x", true)]).filter(([, x]) => Math.abs(x - left - width / 2) <= width / 2 + 1);
+    const thickness = clamp(width / steps.length, 2, 12);
+    for (const [look, x] of places([...repeats, ...broken.map((at) => ({ step: steps[at], look: "nonfinite" }))])) {
+      ctx.fillStyle = colour(look);
+      ctx.fillRect(x - thickness / 2, look === "nonfinite" ? top + full - 8 : top - 4, thickness, 8);
+    }
+    for (const [look, x] of places(shown).reverse()) {
+      drawMark(chart, look, x, top);
+      ctx.fillRect(x, top, uPlot.pxRatio, full);
     }
   };
+  // A point between two gaps would have no line to show it.
+  const dots = (points) => range(steps.length).filter((at) => scaled(points[at]) !== null
+    && (steps.length < 40 || (scaled(points[at - 1]) === null && scaled(points[at + 1]) === null)));
   const here = (at) => shown.find(({ step }) => placeAmong(steps, step) === at);
   const near = (chart, left) => {
     const mark = shown.find(({ step }) => Math.abs(chart.valToPos(step, "x") - left) < 5);
     return mark ? placeAmong(steps, mark.step) : chart.posToIdx(left);
   };
-  const digits = (ticks) => range(6).map((at) => at + 2).find((each) => new Set(ticks.map((tick) => figure(tick, each))).size === ticks.length);
+  const digits = (ticks) => range(6).map((at) => at + 2).find((each) => ticks.every((tick) => Math.abs(figure(tick, each) - tick) <= 1e-7 * Math.abs(tick)));
   const { node, point } = plot(`${label}; arrow keys move along the steps, and Enter opens one`, height, {
     scales: { x: { time: false } },
     padding: [10, 18, 0, 0],
@@ -61,8 +63,7 @@ function timePlot(label, steps, lines, shown, height = 150) {
     ],
     series: [{}, ...lines.map(({ points }, at) => ({
       stroke: () => colour(STROKES[at % STROKES.length]), width: 1.5,
-      // A point between two gaps would have no line to show it.
-      points: { show: true, size: 4, fill: () => colour(STROKES[at % STROKES.length]), filter: () => range(steps.length).filter((each) => steps.length < 40 || (scaled(points[each - 1]) === null && scaled(points[each + 1]) === null)).filter((each) => scaled(points[each]) !== null) },
+      points: { show: true, size: 4, fill: () => colour(STROKES[at % STROKES.length]), filter: () => dots(points) },
     }))],
     hooks: { draw: [draw] },
   }, [steps, ...lines.map(({ points }) => points.map(scaled))], {
@@ -71,18 +72,20 @@ function timePlot(label, steps, lines, shown, height = 150) {
     say: (at) => `step ${steps[at]}: ${readAt(lines, at) || "not recorded"}`,
     open: (at) => select({ step: here(at)?.step ?? steps[at] }),
   });
-  onSelection(node, ({ step }) => Number.isInteger(step) && point(placeAmong(steps, step)));
+  onSelection(node, ({ step }) => step >= steps[0] && step !== null && point(placeAmong(steps, step)));
   return node;
 }
 
 const timedMarks = marked.filter(({ step }) => step !== null).slice(0, 50);
+// The steps in which something was found again.
+const repeats = [...new Map(values.filter(({ look }) => look === "wrong" || look === "suspect").map((value) => [value.step, value])).values()];
 
 function courseView() {
   if (!curves.length || courseSteps.length < 2) return null;
-  const looks = new Set(timedMarks.map(({ look }) => look));
+  const looks = new Set([...timedMarks, ...repeats].map(({ look }) => look));
   const isBroken = curves.some(({ lines }) => lines.some(({ points }) => points.includes(Infinity)));
   return section("course", "The run over time",
-    make("p", { class: "legend faint" }, [...looks].map(badge), isBroken && swatch("nonfinite", "not finite"),
+    make("p", { class: "legend faint" }, [...looks].map((look) => swatch(look, LOOKS[look][1])), isBroken && swatch("nonfinite", "not finite"),
       data.course.steps_each > 1 && `Each point is the largest of ${data.course.steps_each} steps.`),
     make("div", { class: "side-by-side" }, curves.map(({ what, lines }) => make("div", { id: what },
       make("h3", {}, CURVES[what][0]), timePlot(CURVES[what][0], courseSteps, lines, timedMarks), faint(CURVES[what][1])))));

@@ -48,6 +48,7 @@ function errorChart(points) {
     return [first, ...starts].filter((at) => starts.length && at >= Math.max(first, free) && at <= last && (free = at + room));
   };
 
+  let band = floor;
   const { node, point } = plot("Relative error in the order of execution; arrow keys move along it, and Enter opens a value", 270, {
     scales: { x: { time: false, range: (_, min, max) => [min - 0.5, max + 0.5] }, y: { range: [floor, ticks.at(-1)] } },
     padding: [12, 24, 0, 0],
@@ -59,7 +60,8 @@ function errorChart(points) {
     hooks: { draw: [drawPoints] },
   }, [
     range(points.length + 1).map((at) => at - 0.5),
-    [...points, points.at(-1)].map(({ limit }) => Math.min(level(limit ?? 0), ticks.at(-1))),
+    // Equal bits need no tolerance, and the band runs on past them.
+    [...points, points.at(-1)].map(({ look, limit }) => (band = look === "equal" && !limit ? band : Math.min(level(limit ?? 0), ticks.at(-1)))),
   ], {
     length: points.length, start: points.indexOf(worstOf(points)), near,
     x: (at) => at, say: (at) => describe(points[at]), open: (at) => select(addressOf(points[at])),

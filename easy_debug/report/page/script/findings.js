@@ -15,16 +15,18 @@ function findingsView() {
   return [
     causes.length > 1 && section("findings", "Findings that no earlier one explains", list(causes, findingLine, 8)),
     suspicions.length > 0 && section("suspicions", "Suspicions", faint("These may be meant, and leave the verdict alone."), list(suspicions, findingLine, 8)),
-    data.unjudged.length > 0 && section("unjudged", "What could not be judged", list(data.unjudged, (line) => [sign("unjudged"), " ", line], 8)),
   ];
 }
+
+const unjudgedView = () => data.unjudged.length > 0
+  && section("unjudged", "What could not be judged", list(data.unjudged, (line) => [sign("unjudged"), " ", line], 8));
 
 function laterView() {
   const later = [...findings.filter((finding) => !finding.is_cause), ...values.filter((value) => value.look === "wrong" && !value.findings)];
   const unlisted = data.total_findings - findings.length - (later.length - findings.filter((finding) => !finding.is_cause).length);
   const line = (each) => (each.headline ? [findingLine(each), " ", make("span", { class: "faint" }, each.value && sizesOf(each.value))] : valueLine(each));
   return (later.length > 0 || unlisted > 0) && section("later", `Later ${data.is_check ? "findings" : "differences"} (${(later.length + Math.max(unlisted, 0)).toLocaleString("en")})`,
-    list(later, line, 40), unlisted > 0 && faint(`The page has no room for ${unlisted.toLocaleString("en")} of them. --steps and --include make a page of fewer.`));
+    make("div", { class: "scrolls" }, list(later, line, 200)), unlisted > 0 && faint(`The page has no room for ${unlisted.toLocaleString("en")} of them. --steps and --include make a page of fewer.`));
 }
 
 function checksView() {
@@ -35,7 +37,7 @@ function checksView() {
       make("summary", {}, `${status === "failed" ? "Found something" : status === "skipped" ? "Skipped" : "Passed"} (${some.length})`),
       table(["Rule", status === "skipped" ? "Why" : "What it looks for"], some, cells));
   };
-  return section("checks", "What was checked", ["failed", "skipped", "passed"].map(group), list(data.notes, faint));
+  return section("checks", "What was checked", list(data.notes, (note) => note), ["failed", "skipped", "passed"].map(group));
 }
 
 const warningsView = () => data.warnings.length > 0 && section("warnings", "Warnings", list(data.warnings, (line) => line, 12));

@@ -79,8 +79,9 @@ const callOf = ({ lane, micro, call }) => [lane, micro && `micro-batch ${micro}`
 const whenOf = ({ step }) => (step === null ? "" : ` at step ${step}`);
 const fullPlaceOf = (tensor) => placeOf(tensor) + (callOf(tensor) && ` (${callOf(tensor)})`);
 
-function sizesOf({ error, limit }) {
-  return [error > 0 && `error ${figure(error)}`, error > 0 && limit > 0 && `tolerance ${figure(limit)}`].filter(Boolean).join(", ");
+function sizesOf({ look, error, limit }) {
+  const other = isFault(look) && look !== "nonfinite" && error > 0 && error < limit && "but it fails another test";
+  return [error > 0 && `error ${figure(error)}`, error > 0 && limit > 0 && `tolerance ${figure(limit)}`, other].filter(Boolean).join(", ");
 }
 const describe = (value) => `${fullPlaceOf(value.tensor)}${whenOf(value)}: ${[LOOKS[value.look][1], sizesOf(value)].filter(Boolean).join(", ")}`;
 

@@ -81,7 +81,7 @@ function namesView() {
   if (names.size < 2 && !tensors.length) return null;
   const input = make("input", { type: "search", id: "filter", placeholder: "Search for a name", "aria-label": "Search for a name" });
   const only = make("input", { type: "checkbox", id: "only-findings" });
-  const tree = make("div", { id: "tree" });
+  const tree = make("div", { id: "tree", class: "scrolls" });
   const first = marked.find(({ value }) => value)?.value.tensor;
   const leadsToFirst = new Set();
   for (let entry = names.get(first ? nameOf(first) : ""); entry; entry = entry.parent) leadsToFirst.add(entry);
