@@ -7,14 +7,16 @@ from collections.abc import Sequence
 
 from easy_debug.analysis.findings.charts import Charts
 from easy_debug.analysis.findings.evidence import Test
-from easy_debug.analysis.findings.values import State, Value, packed
+from easy_debug.analysis.findings.values import State, Tensor, Value, packed
 from easy_debug.analysis.judging import explanation
 from easy_debug.analysis.judging.ruling import Ruling
 from easy_debug.analysis.matching.pair import Pair
+from easy_debug.analysis.matching.step_of_one_run import Origins
 from easy_debug.analysis.timeline.harm import nan_matters
 from easy_debug.schema.roles import Role
 from easy_debug.tensors.difference import Difference
 
+_MOST_PRODUCERS = 256
 _DRIFTED = "the runs have drifted so far apart that a fault could hide"
 # The tests that a value may fail while its error is within the tolerance.
 _FAILED = {
@@ -60,18 +62,31 @@ class ValueLog:
     def __init__(self, charts: Charts):
         self._charts = charts
         self._pair: Pair | None = None
+        self._step: int | None = None
+        self._seen: set[Tensor] = set()
+
+    def _upstream(self, ids: Sequence[int], origins: Origins) -> Sequence[Tensor]:
+        """A producer that is not compared is followed by its own, or the way to the cause would end there."""
+        waiting, found = list(ids), {}
+        for number in waiting:
+            if number in origins and number not in found and len(found) < _MOST_PRODUCERS:
+                site, leaf = origins[number]
+                found[number] = site, leaf.path
+                waiting += () if found[number] in self._seen else leaf.producers
+        return tuple(found.values())
 
     def begin(self, pair: Pair) -> Value:
         values = self._charts.values
         value = Value((pair.site, pair.leaf), pair.step, State.LEFT_OUT, packed(pair.ranks if pair.stored else ()))
         value.line = pair.stored and values.line_of(pair.stored)
+        if pair.step != self._step:
+            self._step, self._seen = pair.step, set()
         for leaf, origins, _ in pair.traces():
-            sure, unsure = (
-                [(origin.site, origin.leaf.path) for origin in filter(None, map(origins.get, ids))]
-                for ids in (leaf.producers, leaf.maybe)
-            )
-            if sure or not value.producers:
-                value.producers, value.maybe = sure or (), unsure or ()
+            if leaf.producers or not value.producers:
+                value.producers, value.maybe = (
+                    self._upstream(ids, origins) for ids in (leaf.producers, leaf.maybe)
+                )
+        self._seen.add(value.tensor)
         self._pair, self._value = pair, value
         return value
 

@@ -11,7 +11,6 @@ from easy_debug.report.wording import budgets
 from easy_debug.schema.roles import Role
 
 _ROLES = {role: number for number, role in enumerate(Role)}
-_MOST_PRODUCERS = 64
 
 
 def _chosen(values: Values, linked: set[Value], most: int) -> tuple[list[Value], int]:
@@ -48,7 +47,7 @@ class ValueTable:
         return self._tensors.setdefault(tensor, len(self._tensors))
 
     def _offsets(self, tensors: Sequence[Tensor], own: int) -> list[int]:
-        return [self._tensor(tensor) - own for tensor in tensors[:_MOST_PRODUCERS]]
+        return [self._tensor(tensor) - own for tensor in tensors]
 
     def _value_columns(self) -> dict[str, Any]:
         values, text = self._values, self._text

@@ -17,7 +17,7 @@ function findingParts(finding) {
 const pictures = ({ picture, sides }) => picture && [heatMap(picture), histograms(picture, sides)];
 
 function ruleLine({ rule }) {
-  return faint(make("span", { class: "mono" }, rule), `: ${data.rules[rule].summary} Usual causes: ${data.rules[rule].causes}`);
+  return [make("h3", {}, `The rule ${rule}`), faint(`${data.rules[rule].summary} Usual causes: ${data.rules[rule].causes}`)];
 }
 
 function neighbours(value, id, heading, some) {
@@ -30,11 +30,21 @@ function neighbours(value, id, heading, some) {
   return some.length > 0 && make("div", { id }, make("h3", {}, heading), list([...new Set(some)], line, 8));
 }
 
+// Producers end at the start of a step. A weight or a moment was made by the update before it.
+function lastUpdate({ tensor: { role, name }, step }) {
+  if (!["param", "optimizer_state", "result"].includes(role.key)) return null;
+  const before = role.key === "result" ? step : step - 1;
+  const isSource = ({ role: { key } }) => key === "grad" || key === role.key;
+  const sources = names.get(name).tensors.filter(isSource).flatMap((tensor) => tensor.values)
+    .filter((each) => each.step === before && each.tensor.role.key !== "result");
+  return sources.length > 0 && make("div", { id: "producers" }, make("h3", {}, "Updated from"), list(sources, (each) => valueLine(each), 8));
+}
+
 function lineage(value) {
   const id = (each) => value.id - each.id;
   const users = values.filter((each) => each.step === value.step && data.values.producers[each.at].includes(id(each)));
   return [
-    neighbours(value, "producers", "Computed from", producersOf(value, "producers")),
+    neighbours(value, "producers", "Computed from", producersOf(value, "producers")) || lastUpdate(value),
     neighbours(value, "maybe", "Perhaps computed from", producersOf(value, "maybe")),
     neighbours(value, "users", "Went into", users.map((each) => each.tensor)),
   ];

@@ -13,7 +13,11 @@ function mapView() {
   const rowsOf = (packed) => range(rows).filter((row) => hasRank(packed, ...ends(row)));
   const has = (step) => step >= steps[0] && step <= last_steps.at(-1);
   const cells = range(rows).map(() => []);
-  for (const [row, column, state, value] of data.map.cells) cells[row][column] = { look: data.states[state], value: values[value] };
+  for (const [row, column, state, at] of data.map.cells) {
+    const [look, value] = [data.states[state], values[at]];
+    // A value that passed on these ranks may be wrong on others.
+    cells[row][column] = { look, value: value && isTrouble(value.look) && !isTrouble(look) ? undefined : value };
+  }
 
   // A cell leads to its first finding. Those that no earlier one explains get a sign.
   const marks = [];
