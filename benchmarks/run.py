@@ -18,6 +18,7 @@ BY_MODULE = {
     "aligning": ("tokens", "by_value"),
     "laws": ("laws",),
     "verifying": ("verifying",),
+    "pages": ("pages",),
     "detection": ("smallest_fault",),
 }
 MODULES = {name: module for module, names in BY_MODULE.items() for name in names}

@@ -53,19 +53,25 @@ def _wide_model():
     return nn.Sequential(*(Experts(199) for _ in range(100)))
 
 
-def _wide_run(name, faulty, dtype=torch.float32):
+def _wide_run(name, faulty, dtype=torch.float32, trains=False):
     def job(rank):
         model = _wide_model().to(dtype)
         model[77].experts[7].register_forward_hook(lambda *seen: seen[2] * (1.5 if faulty else 1))
-        with ed.watch(model, torch.optim.SGD(model.parameters(), 0.1), phases="param,input,output"):
-            model(numbers(2, 4).to(dtype))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with ed.watch(model, optimizer, phases=None if trains else "param,input,output"):
+            output = model(numbers(2, 4).to(dtype))
+            if trains:
+                output.square().mean().backward()
+                optimizer.step()
 
     return record(name, job)
 
 
-def many_modules():
-    """Of 20,000 modules, 77.experts.7 is scaled. The baseline is in float64, so that no error is 0."""
-    return ed.compare_runs(_wide_run("modules_a", True), _wide_run("modules_b", False, torch.float64))
+def many_modules(trains=False):
+    """Of 20,000 modules, 77.experts.7 is scaled. The baseline is in float64, so that few errors are 0."""
+    return ed.compare_runs(
+        _wide_run("modules_a", True, trains=trains), _wide_run("modules_b", False, torch.float64, trains)
+    )
 
 
 def many_modules_verified():

@@ -67,7 +67,8 @@ class ValueLog:
 
     def _upstream(self, ids: Sequence[int], origins: Origins) -> Sequence[Tensor]:
         """A producer that is not compared is followed by its own, or the way to the cause would end there."""
-        waiting, found = list(ids), {}
+        waiting = list(ids)
+        found: dict[int, Tensor] = {}
         for number in waiting:
             if number in origins and number not in found and len(found) < _MOST_PRODUCERS:
                 site, leaf = origins[number]
