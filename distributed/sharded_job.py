@@ -13,9 +13,10 @@ from tiny_gpt import LENGTH, VOCABULARY, TinyGpt, split_by_hand
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--faults", action="store_true", help="scale one MLP by 1%%, and add a bias on every rank")
+parser.add_argument("--seed", type=int, help="draw the same weights and batches at each start")
 arguments = parser.parse_args()
 
-seed = [torch.seed()]
+seed = [torch.seed() if arguments.seed is None else arguments.seed]
 if is_parallel := int(os.environ.get("WORLD_SIZE", 1)) > 1:
     dist.init_process_group("gloo")
     dist.broadcast_object_list(seed)

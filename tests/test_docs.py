@@ -10,7 +10,9 @@ from launching import PROJECT, TIME_OUT, common_environment, python
 
 import easy_debug as ed
 from easy_debug import config
+from easy_debug.analysis.engine.registry import all_rules
 from easy_debug.cli.arguments import parse
+from easy_debug.report.rule_help import rules_page
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 # A finding is what most of these commands are meant to show.
@@ -25,17 +27,51 @@ def blocks(page, *languages):
     ]
 
 
+def without_figures(line):
+    """Figures and ids differ between machines. A first line's steps and ranks must not."""
+    line = re.sub(r"run_\w+", "RUN", line.strip())
+    return line if line[:2].isupper() else re.sub(r"-?\d[\d,.]*(e[-+]\d+)?", "N", line)
+
+
+def lines_not_in(output, excerpt):
+    printed = iter(map(without_figures, output.splitlines()))
+    return [line for line in excerpt.splitlines() if line.strip(" .") and without_figures(line) not in printed]
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "bash", "python")], ids=lambda page: page.name
 )
-def test_the_commands_and_code_of_a_page_run(page):
+def test_the_commands_and_code_of_a_page_run_and_print_what_it_shows(page):
+    for extra, user in (("pandas", "import pandas"), ("transformers", "trainer_job.py")):
+        if user in page.read_text():
+            pytest.importorskip(extra)
     for folder in ("distributed", "examples"):
         Path(folder).symlink_to(PROJECT / folder)
     environment = common_environment() | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    for language, text in blocks(page, "bash", "python"):
+    runnable = r"^```(bash|python)\n(.*?)^```(?:\n\n```text\n(.*?)^```)?"
+    for language, text, excerpt in re.findall(runnable, page.read_text(), re.DOTALL | re.MULTILINE):
         command = ["bash", "-c", PRELUDE + text] if language == "bash" else [sys.executable, "-c", text]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIME_OUT)
         assert done.returncode == 0, f"{text}\n{done.stdout[-2000:]}\n{done.stderr[-3000:]}"
+        assert lines_not_in(done.stdout, excerpt) == [], done.stdout[-3000:]
+
+
+def test_each_question_begins_with_a_command_and_its_output():
+    readme = PAGES[0].read_text()
+    questions = re.findall(
+        r"\]\((docs/.*?)\)", readme[readme.index("| Your question") : readme.index("| To look up")]
+    )
+    openings = [(PROJECT / name).read_text().partition("\n## ")[0] for name in questions]
+    assert len(questions) > 10 and all(
+        re.search(r"```bash\n.*?```\n\n```text", each, re.DOTALL) for each in openings
+    )
+    assert lines_not_in((PROJECT / "docs/verify.md").read_text(), blocks(PAGES[0], "text")[0][1]) == []
+
+
+def test_the_list_of_rules_is_the_one_that_the_rules_give():
+    page = (PROJECT / "docs/rules.md").read_text()
+    assert page == rules_page(), "run scripts/rules"
+    assert sorted(re.findall(r"^### (.*)", page, re.MULTILINE)) == sorted(all_rules())
 
 
 def test_the_commands_that_need_a_cluster_have_real_flags():
@@ -50,7 +86,8 @@ def test_links_lead_somewhere():
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)
             assert not anchor or anchor in [
-                h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                h.lower().replace(" ", "-").replace("`", "")
+                for h in re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             ]
 
 

@@ -229,7 +229,7 @@ def test_a_nan_is_told_apart_from_an_error_and_has_no_figure(read):
 def test_two_files_are_named_with_their_own_values_however_large(read):
     source, baseline = torch.ones(4, 6), torch.ones(4, 6)
     source[2, 3] = 5e6 + 1
-    assert "of new.pt against old.pt" in compare_files(source, baseline).out
+    assert "in new.pt against old.pt" in compare_files(source, baseline).out
     reader = read()
     assert reader.text("#sides").startswith("Source new.pt Baseline old.pt")
     assert reader.text(".worst") == "The element at [2, 3] 5e+06 new.pt (source) 1 old.pt (baseline)"

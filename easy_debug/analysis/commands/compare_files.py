@@ -122,7 +122,7 @@ def compare_files(source: str, baseline: str, noise: str | None, options: Option
     trees = comparable(*sides)
     third = comparable(read_tree(noise, options.allow_pickle), sides[1])[0] if noise else None
     outcome = compare_trees(trees[0], trees[1], options, third)
-    outcome.sides, outcome.scope = (source, baseline), f"of {source} against {baseline}"
+    outcome.sides, outcome.scope = (source, baseline), f"in {source} against {baseline}"
     for name, cause in unread.items():
         if options.wants(name) and not options.keys:
             outcome.cannot_judge(cause)

@@ -46,8 +46,7 @@ class LawRule(CheckRule):
     tier: ClassVar[Tier] = Tier.FAULT
     # Whether `verify` asks it too, since it looks at what a replay takes from the job as it is.
     beside_verify: ClassVar[bool] = False
-    # For `explain`: what it gives, and the lines in which a faulty job and its correct twin differ.
-    gives: ClassVar[str]
+    # For `explain`: the lines in which a faulty job and its correct twin differ.
     faulty: ClassVar[str]
     correct: ClassVar[str]
     # Why it had nothing to go by, if so.

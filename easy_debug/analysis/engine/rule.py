@@ -30,6 +30,8 @@ class Rule:
     summary: ClassVar[str]
     causes: ClassVar[str]
     ignore_if: ClassVar[str]
+    # Unless that is always a finding, or always a warning.
+    gives: ClassVar[str] = ""
 
     # The report fills in {place}, {name}, {ranks} and {step}. {where} is " on rank 1 at step 2", as far as
     # that applies. Some evidence has a headline of its own, which is then used instead.

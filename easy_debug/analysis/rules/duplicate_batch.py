@@ -27,6 +27,7 @@ class DuplicateBatch(CheckRule):
     summary = "Data-parallel ranks train on the same batch, or draw the same samples in generate()."
     causes = "No DistributedSampler, an iterable dataset that is not split by rank, or the same seed for random batches."
     ignore_if = "Ranks are meant to see the same data, as in a test that overfits one batch."
+    gives = "a finding; a suspicion for samples that nothing trains on"
     headline = "{ranks} see the same batch at step {step}"
     advice = "data-parallel ranks must each read their own data; check the sampler and its seed"
     follows_from = ("duplicate-batch",)

@@ -15,7 +15,7 @@ class UpdateRoundedAway(AuditRule):
     beside_verify = True
     settles_after = SETTLED_AFTER
     roles = frozenset({Role.GRAD})
-    summary = "The weights' dtype swallows much of what the optimizer adds to them."
+    summary = "The weights' dtype swallows more than 30% of what the optimizer adds to them."
     gives = "a suspicion"
     causes = "Weights in bfloat16 with a small rate, and no float32 masters."
     ignore_if = "The run is only the first steps of a warm-up."

@@ -175,7 +175,7 @@ def _not_held(evidence: facts.NotHeld, subject: Subject) -> str:
 @lines.register
 def _idle_tensors(evidence: facts.NotHeld, subject: Subject) -> Iterator[str]:
     if evidence.idle:
-        yield f"{evidence.optimizer} holds {count(evidence.idle, 'tensor')} that no model has, and that get no gradient"
+        yield f"{evidence.optimizer} holds {count(evidence.idle, 'tensor')} that no model has, with no gradient"
         yield "make the optimizer after the weights are loaded, replaced or sharded"
     else:
         yield "it never changes; add it to the optimizer, or freeze it with requires_grad_(False)"
