@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -80,46 +82,58 @@ class _Baselines:
 
     def __init__(self, request: pytest.FixtureRequest, scratch: Path):
         self._test, self._config, self._scratch = request.node, request.config, scratch
-        self.asked = self.entered = 0
+        self._asked = self._entered = self._ended = 0
+        # Each run that is to replace a baseline, once the whole test has passed.
+        self._renewals: dict[Path, Path] = {}
 
     def __call__(
         self, model: Any = None, optimizer: Any = None, *, level: str = "fingerprint", **flags: Any
     ) -> contextlib.AbstractContextManager[None]:
-        self.asked += 1
+        self._asked += 1
         return self._block(model, optimizer, level, flags)
 
     @contextlib.contextmanager
     def _block(self, model: Any, optimizer: Any, level: str, flags: dict[str, Any]) -> Iterator[None]:
-        self.entered += 1
         if (job.who().world_size or 1) > 1:
             _fail("easy_debug_baseline needs pytest to be one process. Start the ranks inside its block.")
-        inside_file = [
-            node.name for node in self._test.listchain() if isinstance(node, (pytest.Class, pytest.Item))
-        ]
-        name = _folder_name(".".join(inside_file)) + (f".{self.entered}" if self.entered > 1 else "")
-        run, path = self._scratch / name, self._test.path
+        self._entered += 1
+        baseline = self._folder(self._entered)
+        run = self._scratch / baseline.name
         with _recording(run, level), contextlib.nullcontext() if model is None else ed.watch(model, optimizer):
             yield
         if not run.is_dir():
             _fail(
                 "nothing was recorded. Give easy_debug_baseline the model, or call watch or easy_dump in its block."
             )
-        settle = self._renew if self._config.getoption(_RENEW) else self._compare
         try:
-            settle(run, path.parent / "baselines" / path.stem / name, flags)
+            (self._plan_renewal if self._config.getoption(_RENEW) else self._compare)(run, baseline, flags)
         except ed.EasyDebugError as error:
             raise pytest.fail.Exception(f"{error}", pytrace=False) from None
+        self._ended += 1
+
+    def _folder(self, block: int) -> Path:
+        inside_file = [
+            node.name for node in self._test.listchain() if isinstance(node, (pytest.Class, pytest.Item))
+        ]
+        name, path = _folder_name(".".join(inside_file)), self._test.path
+        return path.parent / "baselines" / path.stem / (f"{name}.{block}" if block > 1 else name)
 
     def _shown(self, folder: Path) -> str:
         return os.path.relpath(folder, self._config.invocation_params.dir)
 
-    def _renew(self, run: Path, baseline: Path, flags: dict[str, Any]) -> None:
-        from easy_debug.store.transfer.baseline import renew
+    def _plan_renewal(self, run: Path, baseline: Path, flags: dict[str, Any]) -> None:
+        from easy_debug.store.transfer.baseline import holds_the_same
 
         if not (report := ed.compare_runs(run, run, **flags)).ok:
             _fail(f"this run would not pass even against itself, so the baseline is left as it is:\n{report}")
-        if renew(baseline, ed.open_run(run), self._config.rootpath):
-            self._test.user_properties.append((_RENEWED, self._shown(baseline)))
+        # A baseline that is absent or damaged is replaced.
+        with contextlib.suppress(ed.EasyDebugError):
+            if (
+                holds_the_same(ed.open_run(run), ed.open_run(baseline))
+                and ed.compare_runs(run, baseline, **flags).ok
+            ):
+                return
+        self._renewals[baseline] = run
 
     def _compare(self, run: Path, baseline: Path, flags: dict[str, Any]) -> None:
         if not baseline.is_dir():
@@ -132,13 +146,39 @@ class _Baselines:
             )
             _fail(f"{report}\n\nTo explore it: {command}\nIf the change is meant: pytest {_RENEW}")
 
+    def conclude(self) -> None:
+        """Called if the test has passed so far."""
+        from easy_debug.store.transfer.baseline import replace
+
+        if self._ended < self._asked:
+            _fail(
+                "nothing was compared. Write `with easy_debug_baseline(...):`, and catch exceptions inside that block."
+            )
+        unused = list(itertools.takewhile(Path.is_dir, map(self._folder, itertools.count(self._entered + 1))))
+        if unused and not self._config.getoption(_RENEW):
+            _fail(f"no block was compared with {self._shown(unused[0])}. If that is meant: pytest {_RENEW}")
+        for baseline, run in self._renewals.items():
+            replace(baseline, ed.open_run(run), self._config.rootpath)
+        for baseline in unused:
+            shutil.rmtree(baseline)
+        self._test.user_properties += [(_RENEWED, self._shown(each)) for each in (*self._renewals, *unused)]
+
+
+_of_running_tests: dict[pytest.Item, _Baselines] = {}
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    """Pytest's own hook has run the test, and this one is reached only if that raised nothing."""
+    if item in _of_running_tests:
+        _of_running_tests[item].conclude()
+
 
 @pytest.fixture
 def easy_debug_baseline(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
 ) -> Iterator[Callable[..., contextlib.AbstractContextManager[None]]]:
     """`with easy_debug_baseline(model, optimizer):` records its block, and compares it with the test's baseline."""
-    baselines = _Baselines(request, tmp_path_factory.mktemp("easy-debug"))
-    yield baselines
-    if baselines.asked > baselines.entered:
-        _fail("nothing was compared. Write `with easy_debug_baseline(...):` around what is to be recorded.")
+    _of_running_tests[request.node] = _Baselines(request, tmp_path_factory.mktemp("easy-debug"))
+    yield _of_running_tests[request.node]
+    del _of_running_tests[request.node]

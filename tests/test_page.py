@@ -267,6 +267,67 @@ def test_what_could_not_be_judged_is_not_shown_as_agreeing(read):
     assert "not judged" in reader.read_cell("#map", 0, 0) and "statistics alone" in reader.text("#unjudged")
 
 
+def two_dumps(rank):
+    for step in range(2):
+        easy_dump(numbers(900), "x", training_step=step)
+        easy_dump(numbers(900, seed=1), "y", training_step=step)
+
+
+def flip_a_value(run):
+    file = (
+        next(run.glob("rank_00001/step_000001_func_y*"), None) or sorted(run.glob("rank_00001/step_000001*"))[-1]
+    )
+    file.write_bytes(file.read_bytes().replace(numbers(900, seed=1).numpy().tobytes()[:8], bytes(8)))
+    os.utime(file, (time.time() + 60,) * 2)
+
+
+def flip_a_line(run):
+    index = next(run.glob("rank_00001/index-*"))
+    head, _, tail = index.read_bytes().rpartition(b'"name":"y"')
+    index.write_bytes(head + b'"name":"z"' + tail)
+
+
+@pytest.mark.parametrize("damage", [flip_a_value, flip_a_line])
+def test_what_is_damaged_is_not_shown_as_sound(read, damage):
+    a, b = record("a", two_dumps, 2), record("b", two_dumps, 2)
+    damage(a)
+    for report in (ed.check(a), ed.compare_runs(a, b), ed.compare_runs(b, a)):
+        reader = read(report, "#name=y")
+        assert report.verdict == "inconclusive" and "not judged" in reader.read_cell("#map", 1, 1)
+        results = [result for step, _, result, *_ in reader.rows("#panel") if step == "1"]
+        assert damage is flip_a_line or results == ["? not judged"]
+
+
+@pytest.mark.filterwarnings("ignore:easy_debug")
+def test_what_was_not_recorded_is_not_shown_as_equal(read):
+    a, b = (record(name, lambda rank: [easy_dump(iter([1]), "x"), easy_dump(1, "y")], 2) for name in "ab")
+    for report in (ed.check(a), ed.compare_runs(a, b)):
+        reader = read(report, "#name=x")
+        assert "not judged" in reader.read_cell("#map", 0, 0) and "equal" not in reader.text("#panel")
+
+
+@pytest.mark.parametrize("fault", ["never agrees", "stops recording"])
+def test_a_fault_that_lasts_does_not_look_healed(read, fault):
+    def step(process):
+        process.record("dump", "sound", values(4))
+        if fault == "never agrees" or process.rank < 2 or not process.step:
+            process.record("dump", "x", values(4, seed=int(process.rank == 2 and fault == "never agrees")))
+
+    reader = read(ed.check(build("run", step, world=3, steps=4)))
+    assert reader.read_cell("#map", 2, 3).endswith("later finding") and reader.read_cell("#map", 0, 3).endswith(
+        "nothing found"
+    )
+
+
+def test_a_rank_with_a_nan_only_in_an_input_is_not_said_to_be_spared(read):
+    def step(process):
+        process.record("output", "a", values(4) * (1 if process.rank else np.nan))
+        process.record("input", "b", values(4) * (np.nan if process.rank < 2 else 1))
+
+    reader = read(ed.check(build("run", step, world=3)))
+    assert [row[0] for row in reader.rows("#caught")] == ["0", "1"] and "of rank 2 holds" in reader.text("#caught")
+
+
 HANGS = """
 import time, torch, torch.distributed as dist
 dist.init_process_group("gloo")

@@ -1,3 +1,4 @@
+import os
 import shutil
 import socket
 import subprocess
@@ -5,8 +6,11 @@ from pathlib import Path
 
 import pytest
 from launching import python, script
+from recording import record
 
+import easy_debug as ed
 from easy_debug.pytest_plugin import _folder_name
+from easy_debug.store.transfer.baseline import replace
 
 SUITE = """
 import os, subprocess, sys
@@ -99,13 +103,22 @@ def test_raises(easy_debug_baseline):
     with easy_debug_baseline():
         ed.easy_dump(1.0, "x")
         raise KeyError("the test's own")
+
+def test_caught_outside(easy_debug_baseline):
+    with pytest.raises(KeyError), easy_debug_baseline():
+        raise KeyError
+
+def test_fails_later(easy_debug_baseline):
+    with easy_debug_baseline():
+        ed.easy_dump(1.0, "x")
+    assert False
 """
 
 
 def test_nothing_passes_or_is_renewed_that_was_not_compared_or_is_not_whole():
     script(MISTAKES, "test_mistakes.py")
     said = run_pytest().stdout
-    assert "4 failed" in said and "1 error" in said and not Path("baselines").exists()
+    assert "7 failed" in said and not Path("baselines").exists()
     for words in ("there is no baseline in baselines/", "nothing was recorded", "Write `with", "the test's own"):
         assert words in said
     assert "would not pass even against itself" in run_pytest("--easy-debug-renew").stdout
@@ -115,6 +128,42 @@ def test_nothing_passes_or_is_renewed_that_was_not_compared_or_is_not_whole():
     index.write_bytes(index.read_bytes().replace(b'"1.0"', b'"2.0"'))
     assert "is damaged" in run_pytest("-k", "test_new").stdout
     assert "baselines renewed" in run_pytest("-k", "test_new", "--easy-debug-renew").stdout
+
+
+BLOCKS = """
+import os, torch, easy_debug as ed
+
+def test_blocks(easy_debug_baseline):
+    for _ in range(int(os.environ["BLOCKS"])):
+        with easy_debug_baseline(level="tensor"):
+            ed.easy_dump(torch.ones(900), "x")
+"""
+
+
+def test_a_block_that_is_gone_fails_and_a_renewal_mends_that_and_a_damaged_value():
+    script(BLOCKS, "test_it.py")
+    run_pytest("--easy-debug-renew", BLOCKS=2)
+    assert "no block was compared with baselines/test_it/test_blocks.2" in run_pytest(BLOCKS=1).stdout
+    value = next(Path("baselines/test_it/test_blocks").glob("step_*"))
+    value.write_bytes(value.read_bytes().replace(b"\x80\x3f", b"\x81\x3f", 1))
+    assert run_pytest("--easy-debug-renew", BLOCKS=1).stdout.count("baselines/test_it/") == 2
+    assert os.listdir("baselines/test_it") == ["test_blocks"] and ed.check("baselines/test_it/test_blocks").ok
+
+
+def test_a_renewal_that_is_interrupted_leaves_the_old_baseline(monkeypatch):
+    old, new = (ed.open_run(record(name, lambda rank: ed.easy_dump(1.0))) for name in "ab")
+    replace(Path("baselines/x"), old, Path.cwd())
+    before, rename = stamps(), os.rename
+
+    def interrupted(source, target):
+        if Path(source).name == "new":
+            raise KeyboardInterrupt
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        replace(Path("baselines/x"), new, Path.cwd())
+    assert stamps() == before
 
 
 def test_loading_the_plugin_imports_neither_torch_nor_numpy():

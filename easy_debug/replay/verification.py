@@ -168,12 +168,10 @@ class _Verification:
         """The reference is handed the job's state as it is, so only the laws of a step can doubt that state."""
         laws = check_laws_beside_verify(self._steps.run, self._request.options)
         said = {name for _, _, extent in self._faults.known.values() for name in extent.names}
-        for finding in (*laws.findings, *laws.suspicions):
-            finding.value = None  # That was of the laws' own outcome, which has no page.
         for finding in laws.findings:
-            self._faults.ranking.add(finding)
+            self._faults.ranking.adopt(finding)
         for suspicion in (each for each in laws.suspicions if each.site.name not in said):
-            self._faults.ranking.suspect(suspicion)
+            self._faults.ranking.adopt(suspicion, is_suspicion=True)
         self.outcome.ignored += laws.ignored
         self.outcome.checks += [each._replace(applies=False) for each in laws.checks]
 
@@ -181,6 +179,7 @@ class _Verification:
         run, options, outcome = self._steps.run, self._request.options, self.outcome
         completeness.report_lost_indexes(run, outcome)
         completeness.report_flaws(run, outcome, options.steps, None)
+        completeness.mark_flaws(run, outcome.charts.map)
         completeness.report_choices(run, outcome, self._steps.repeated)
         for end in endings.unclean_ends(run, options.steps, None, self._steps.attempt)[:2]:
             (outcome.warn if end.is_open or end.is_avoided else outcome.cannot_judge)(end.text)

@@ -24,7 +24,7 @@ def test_thinning_loses_no_count_and_keeps_each_tensors_worst_and_first_fault(st
             for name, state, error in some:
                 added[name].append(kept.add(Value((Site(Role.DUMP, name), ""), step, state, error=error)))
     assert sum(value.count for value in kept) == sum(map(len, added.values())) and not kept.dropped
-    assert len(list(kept)) <= 10 + 3 * 5
+    assert len(list(kept)) <= 4 * 3 + 3 * 5
     for own in added.values():
         worst = max(own, key=lambda value: (value.state, value.error if value.state < State.UNJUDGED else 0))
         assert worst in list(kept)

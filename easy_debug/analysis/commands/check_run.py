@@ -99,6 +99,8 @@ class _Examination:
                 roles = rule.roles
                 rule.take(index, records if roles is ANY_ROLE else [r for r in records if r.role in roles])
         self.files.settle(self.outcome, run_tasks)
+        step.doubts = dict(self.files.damaged_names)
+        self.outcome.charts.map.mark(number, self.files.damaged_ranks, State.UNJUDGED)
         step.matched = self.matcher.end_step(number, self.run.attempt_at(number).ranks)
         self.outcome.charts.map.mark(number, step.order.ranks, State.SOUND)
         self.outcome.compared += len(step.matched.groups)
@@ -185,6 +187,7 @@ class _Examination:
         self._report_filters()
         # A cause goes before what the rules say of its effects.
         completeness.report_flaws(run, outcome, options.steps, options.ranks)
+        completeness.mark_flaws(run, outcome.charts.map)
         ends = endings.unclean_ends(run, options.steps, options.ranks, options.attempt)
         self._report_ends([end for end in ends if end.has_failed])
         registry.conclude(self.rules, self.check.ranking, outcome)

@@ -174,6 +174,7 @@ class _RunComparison:
         for pair in _causes_first(pairs):
             if damaged:
                 _distrust_digests(pair, damaged)
+                pair.damage = self._damage_of(pair)
             self._note_doubts(pair)
             had_differed = self.comparison.has_differed
             of_whole_batch = noise.get((pair.site._replace(micro=0), pair.leaf)) if noise else None
@@ -188,6 +189,11 @@ class _RunComparison:
             ):
                 self._keep_fit(pair, had_differed)
         self.review.end_step()
+
+    def _damage_of(self, pair: Pair) -> str:
+        names = [(stored.record.role, stored.record.name) for stored in (pair.stored, pair.counterpart) if stored]
+        said = (run.files.damaged_names.get(name) for run in (self.source, self.baseline) for name in names)
+        return next(filter(None, said), "")
 
     def _note_doubts(self, pair: Pair) -> None:
         """Mark a pair whose measured difference would prove nothing."""
@@ -311,6 +317,7 @@ class _RunComparison:
             self._report_absent_ranks(which)
         if self.noise is not None:
             self._report_health("noise", self.noise, self.noise.run)
+        completeness.mark_flaws(self.source.run, outcome.charts.map, self.source.offset)
         checks = self.replicas.conclude()
         self.review.conclude()
         outcome.checks += checks

@@ -96,6 +96,8 @@ class Step:
     number: int
     order: StepOrder = field(default_factory=StepOrder)
     matched: MatchedRanks = field(default_factory=MatchedRanks)
+    # By a role and a name, why equal digests prove nothing of it.
+    doubts: dict[tuple[Role, str], str] = field(default_factory=dict)
 
     def position_of(self, stored: StoredRecord) -> Position:
         return Position.at(self.number, self.order.of_record(stored))

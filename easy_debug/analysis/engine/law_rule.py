@@ -95,19 +95,14 @@ class LawRule(CheckRule):
             last, extent = self._extents[is_certain]
             extent.later_steps += number > last
             self._extents[is_certain] = number, extent
-            self._show_again(breaches, is_certain)
+            again = self._finding_of(breaches[0], _ranks_of_first(breaches), None)
+            self.ranking.show_again(again, State.WRONG if is_certain or self.options.strict else State.SUSPECT)
             return
         names = list(dict.fromkeys(each.stored.record.name for each in breaches))
         finding, extent = self._finding_of(breaches[0], _ranks_of_first(breaches), step), Extent(names, self.noun)
         finding.evidence.append(extent)
         if self.report(finding) if is_certain else self.suspect(finding):
             self._extents[is_certain] = number, extent
-
-    def _show_again(self, breaches: list[Breach], is_certain: bool) -> None:
-        """The report only counts it. On the page its step must not look sound."""
-        finding = self._finding_of(breaches[0], _ranks_of_first(breaches), None)
-        state = State.WRONG if is_certain or self.options.strict else State.SUSPECT
-        self.ranking.show(finding, state).note = f"{self.code} again, as in an earlier step"
 
     def _finding_of(self, breach: Breach, ranks: list[int], step: Step | None) -> Finding:
         record = breach.stored.record

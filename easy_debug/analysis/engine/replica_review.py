@@ -121,14 +121,13 @@ class ReplicaReview:
         finding.position = self._position(finding, finding.step)
         # The steps in which the replicas agreed were not shown to the rule.
         finding.last_equal = None
-        finding.value = None  # That was of the run's own check, which has no page.
         key = finding.code, finding.position, finding.site, finding.leaf, tuple(finding.ranks)
         within = self._reported.setdefault(key, WithinRun(which))
         if within.which is not which:
             within.is_in_both = True
             return
         finding.evidence.insert(0, within)
-        comparison.ranking.add(finding)
+        comparison.ranking.adopt(finding)
 
     def warn_of_baseline(self) -> None:
         """A difference between the runs blames the source, which misleads if the baseline is broken."""

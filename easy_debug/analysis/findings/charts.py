@@ -24,6 +24,9 @@ class StepMap:
         self.cells: dict[tuple[int, int], tuple[State, Value | None]] = {}
         self._columns = {step: number // self.steps_each for number, step in enumerate(steps)}
 
+    def column_of(self, step: int) -> int | None:
+        return self._columns.get(step)
+
     def mark(self, step: int | None, ranks: Iterable[int], state: State, value: Value | None = None) -> None:
         if step not in self._columns:
             return
@@ -66,4 +69,6 @@ class Charts:
         self.values, self.map = Values(), StepMap(steps, world_size)
         self.last_calls: list[LastCalls] = []
         self.caught: list[Caught] = []
+        # The ranks that were read, and never held a NaN or an infinity that could do harm.
+        self.spared: list[int] = []
         self.course: Course | None = None

@@ -42,10 +42,10 @@ class Ranking:
         self._earliest[code] = min(finding.position, self._earliest.get(code, finding.position))
         if self._options.ignores(code, finding.site.name, finding.leaf):
             outcome.ignored[code] += times
-            self.show(finding, State.EXCUSED).note = f"--ignore silenced a finding of {code}"
+            self._show(finding, State.EXCUSED).note = f"--ignore silenced a finding of {code}"
             return False
         self._counts[code] += times
-        self.show(finding, State.NONFINITE if finding.kind is Kind.NONFINITE else State.WRONG)
+        self._show(finding, State.NONFINITE if finding.kind is Kind.NONFINITE else State.WRONG)
         self._kept.append(finding)
         if len(self._kept) >= 2 * MAX_FINDINGS:
             self._sort()
@@ -57,12 +57,23 @@ class Ranking:
             return self.add(finding)
         if self._options.ignores(finding.code, finding.site.name, finding.leaf):
             return False
-        self.show(finding, State.SUSPECT)
+        self._show(finding, State.SUSPECT)
         self._suspicions.append(finding)
         return True
 
-    def show(self, finding: Finding, state: State) -> Value:
-        """Mark its value and its ranks on the page."""
+    def show_again(self, finding: Finding, state: State) -> None:
+        """Take what the report only counts, or says once. On the page its step must not look sound."""
+        is_silenced = self._options.ignores(finding.code, finding.site.name, finding.leaf)
+        self._show(
+            finding, State.EXCUSED if is_silenced else state
+        ).note = f"{finding.code} again, as in an earlier step"
+
+    def adopt(self, finding: Finding, is_suspicion: bool = False) -> None:
+        """Take a finding of another outcome, whose page is not this one."""
+        finding.value = None
+        (self.suspect if is_suspicion else self.add)(finding)
+
+    def _show(self, finding: Finding, state: State) -> Value:
         charts, ranks, value = self._outcome.charts, packed(finding.ranks), finding.value
         if value is None:
             value = Value((finding.site, finding.leaf), finding.step, state, ranks, error=finding.rel_error)

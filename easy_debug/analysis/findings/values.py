@@ -12,7 +12,6 @@ from msgspec import Struct
 from easy_debug.analysis.findings.evidence import Allowed
 from easy_debug.base.selection import pack_numbers
 from easy_debug.schema.record import Site
-from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.stored_record import StoredRecord
 
 # Past the first number, steps share their values. The second bounds a single step.
@@ -35,6 +34,12 @@ class State(IntEnum):
     SUSPECT = 6
     WRONG = 7
     NONFINITE = 8
+
+
+# Values of one tensor share a place by their ranks. What was left out must not pass for equal behind a value that
+# was, and a NaN on both sides must not hide a difference.
+_APART = (State.LEFT_OUT, State.NONFINITE)
+_Key = tuple[Tensor, str, State | None]
 
 
 class Line(NamedTuple):
@@ -82,16 +87,16 @@ class Values:
         self._open: list[Value] = []
         # The first step with each kind of fault stays whole, so that each of its values leads to its producers.
         self._whole: dict[State, list[Value]] = {}
-        self._stretches: list[dict[tuple[Tensor, str, bool], Value]] = []
+        self._stretches: list[dict[_Key, Value]] = []
         # Findings that were told after their step.
         self._late: list[Value] = []
-        self._lines: dict[tuple[Index, str | None, int], Line] = {}
+        self._lines: dict[tuple[str, str | None, int], Line] = {}
         self._added = self._steps = self._largest_step = self._held = 0
         self._steps_each = 1
         self.dropped = 0
 
     def line_of(self, stored: StoredRecord) -> Line:
-        key = stored.origin, stored.record.source, stored.record.source_variant
+        key = stored.origin.name, stored.record.source, stored.record.source_variant
         if key not in self._lines:
             self._lines[key] = Line(stored.record.source, stored.source_text)
         return self._lines[key]
@@ -127,11 +132,10 @@ class Values:
                 self._merge(earlier, later.values())
             self._stretches, self._steps_each = self._stretches[::2], 2 * self._steps_each
 
-    def _merge(self, stretch: dict[tuple[Tensor, str, bool], Value], values: Iterable[Value]) -> None:
+    def _merge(self, stretch: dict[_Key, Value], values: Iterable[Value]) -> None:
         room = max(_MOST_IN_ALL, self._largest_step)
         for value in values:
-            # What was left out must not pass for equal behind a value that was.
-            key = value.tensor, value.ranks, value.state is State.LEFT_OUT
+            key = value.tensor, value.ranks, value.state if value.state in _APART else None
             if (earlier := stretch.get(key)) is not None:
                 worse = stretch[key] = value if value.outranks(earlier) else earlier
                 worse.count, (value if worse is earlier else earlier).count = earlier.count + value.count, 1

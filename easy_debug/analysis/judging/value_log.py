@@ -114,8 +114,11 @@ class ValueLog:
         self._charts.map.mark(value.step, ranks, state, value)
 
     def end(self) -> None:
-        pair, value, self._pair = self._pair, self._value, None
+        pair, value = self._pair, self._value
         assert pair is not None
+        if pair.damage:
+            self.say(pair.damage, pair.place, is_unjudged=True)
+        self._pair = None
         self._charts.values.add(value)
         if value.state in (State.LEFT_OUT, State.UNJUDGED, State.EXCUSED):
             self._charts.map.mark(pair.step, pair.ranks, value.state, value)

@@ -37,7 +37,12 @@ def _size(leaf: Leaf) -> float | None:
         return math.inf
     if leaf.tensor_shape is None:
         return abs(leaf.inline_value()) if leaf.dtype == "float" else None
-    return None if stats.norm is None or "float" not in leaf.dtype else stats.norm / math.sqrt(leaf.size or 1)
+    is_measure = stats.norm is not None and ("float" in leaf.dtype or "complex" in leaf.dtype)
+    return (stats.norm or 0.0) / math.sqrt(leaf.size or 1) if is_measure else None
+
+
+def _is_constant(leaf: Leaf) -> bool:
+    return leaf.stats.min is not None and leaf.stats.min == leaf.stats.max and leaf.size > 1
 
 
 def _loss(process: ProcessStep) -> float | None:
@@ -76,7 +81,8 @@ def _sampled_update(process: ProcessStep, turn: Turn) -> Iterator[tuple[Leaf, fl
 class CourseKeeper:
     def __init__(self, steps: Sequence[int]):
         self.course, self._at = Course(steps), 0
-        self._sharded: set[str] = set()
+        # Whether each gradient is a shard. A light step shows that only of those whose turn it is.
+        self._is_shard: dict[str, bool] = {}
         # The size that each constant output had. A light step shows only whether it still has it.
         self._constant: dict[str, float] = {}
         # Each weight's sum of squares and its number of elements, as they were last sampled.
@@ -94,11 +100,14 @@ class CourseKeeper:
     def take(self, process: ProcessStep, records: list[Record]) -> None:
         turns = [turn for turn in process.turns.values() if not turn.skipped]
         gradients = [record for turn in turns for record in turn.gradients.values()]
+        for record in gradients:
+            if record.leaves and record.name not in self._norms:
+                self._is_shard[record.name] = _is_cut(record.layout_of(record.leaves[0]))
         if process.is_partial:
             self._take_norms(process, is_skipped=len(turns) < len(process.turns))
         else:
             self._take_gradients(gradients)
-            self._take_outputs(process.outputs)
+            self._take_sizes(Role.OUTPUT, process.outputs)
             self._take_sizes(Role.PARAM, process.weights.values())
         self._take_sizes(Role.DUMP, [record for record in records if record.role is Role.DUMP])
         if (loss := _loss(process)) is not None:
@@ -113,15 +122,8 @@ class CourseKeeper:
         sizes = self._sizes[role]
         for record in records:
             for leaf in record.leaves:
-                if (size := _size(leaf)) is not None and size > sizes.get(record.name, -1.0):
-                    sizes[record.name] = size
-
-    def _take_outputs(self, records: list[Record]) -> None:
-        sizes = self._sizes[Role.OUTPUT]
-        for record in records:
-            for leaf in record.leaves:
-                size, stats = _size(leaf), leaf.stats
-                if size and size < math.inf and stats.min is not None and stats.min == stats.max and leaf.size > 1:
+                size = _size(leaf)
+                if role is Role.OUTPUT and size and size < math.inf and _is_constant(leaf):
                     self._constant[record.name], size = size, 0.0
                 if size is not None and size > sizes.get(record.name, -1.0):
                     sizes[record.name] = size
@@ -131,8 +133,6 @@ class CourseKeeper:
         for record in records:
             name = record.name
             for leaf in record.leaves:
-                if name not in self._norms and _is_cut(leaf.layout or record.layout):
-                    self._sharded.add(name)
                 if (size := _size(leaf)) is not None:
                     sizes[name] = max(size, sizes.get(name, 0.0))
                     self._norms[name].add(size * math.sqrt(leaf.size))
@@ -179,8 +179,10 @@ class CourseKeeper:
         course, at = self.course, self._at
         if self._losses:
             course.add_point(at, "loss", sum(self._losses) / len(self._losses))
-        if self._norms:
-            norms = (math.hypot(*own) if name in self._sharded else max(own) for name, own in self._norms.items())
+        if self._norms and all(len(own) == 1 or name in self._is_shard for name, own in self._norms.items()):
+            norms = (
+                math.hypot(*own) if self._is_shard.get(name) else max(own) for name, own in self._norms.items()
+            )
             course.add_point(at, "gradient", math.hypot(*norms))
         if (share := self._update_share()) is not None:
             course.add_point(at, "update", share)

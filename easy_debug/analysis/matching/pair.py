@@ -76,6 +76,8 @@ class Pair:
     skipped: str = ""
     # Why it is left out, where that is usual and worth no warning.
     left_out: str = ""
+    # What is wrong with a file that holds it on some rank. That has been said already.
+    damage: str = ""
     # What the matching found out, for a finding on this pair.
     evidence: list[Evidence] = field(default_factory=list)
 

@@ -64,7 +64,7 @@ def _whole_record_pair(step: int, site: Site, both: BothRecords) -> Pair | None:
     """Return the pair that stands for a record which one side lacks, or could not record."""
     records = [stored for side in both for _, stored in side]
     if gaps := [stored for stored in records if stored.record.gap is not None]:
-        pair = Pair.of(step, site, "", gaps[0])
+        pair = Pair.of(step, site, "", gaps[0], ranks=[stored.rank for _, stored in both[Which.SOURCE]])
         pair.trouble = f"not recorded: {gaps[0].record.gap}"
         return pair
     if all(both):

@@ -1,13 +1,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from easy_debug.analysis.engine.check_rule import Check, CheckRule, Step
 from easy_debug.analysis.engine.compare_rule import CAUSES
 from easy_debug.analysis.findings.evidence import OthersHaveIt
 from easy_debug.analysis.findings.finding import Kind
 from easy_debug.analysis.findings.position import Position, Tier
+from easy_debug.analysis.findings.values import State
 from easy_debug.analysis.matching.reread_records import Spot
 from easy_debug.analysis.timeline import endings
 from easy_debug.base.selection import name_ranks
@@ -28,6 +29,8 @@ class _Absence:
     present: list[int]
     replicas: Set[int]
     times: int = 0
+    # For the page, a step of each of its columns in which they lacked it.
+    steps: dict[int | None, int] = field(default_factory=dict)
 
 
 class MissingOnRank(CheckRule):
@@ -70,6 +73,7 @@ class MissingOnRank(CheckRule):
                     position = step.position_at(spot, present[0])
                     self._absences[key] = _Absence(spot, position, lacking, what, has_stopped, present, replicas)
                 self._absences[key].times += 1
+                self._absences[key].steps.setdefault(self.outcome.charts.map.column_of(step.number), step.number)
 
     def finish(self) -> None:
         damaged = {index.rank for index in self.check.run.indexes if index.is_damaged}
@@ -87,12 +91,19 @@ class MissingOnRank(CheckRule):
             ranks = sorted({*ranks, *at_fault})
             if ranks and (absence.has_stopped or damaged.intersection(ranks)):
                 self.cannot_judge(f"from step {spot.step} on, {name_ranks(ranks)} recorded less than the others")
+                self._mark(absence, ranks, State.UNJUDGED)
             elif at_fault:
                 finding = self.finding_at(self._position(absence), spot, at_fault)
                 finding.evidence.append(OthersHaveIt(absence.present, bool(absence.replicas)))
-                self.report(finding, absence.times)
+                self._mark(
+                    absence, at_fault, State.WRONG if self.report(finding, absence.times) else State.EXCUSED
+                )
         for who, places in never.items():
             self.warn(f"{who} never recorded {some(list(places))}")
+
+    def _mark(self, absence: _Absence, ranks: list[int], state: State) -> None:
+        for step in absence.steps.values():
+            self.outcome.charts.map.mark(step, ranks, state)
 
     def _updates(self, rank: int, name: str) -> bool:
         """Whether a rank would have recorded a gradient. Under ZeRO, only the rank that makes the update has one."""

@@ -44,11 +44,9 @@ class MissingValue(CompareRule):
         elif not is_alike and pair.role is Role.OPTIMIZER:
             remark("the optimizers have different groups", pair.place)
         elif lacking.may_have_lost(pair.step, pair.ranks if is_alike else None):
-            remark(
-                f"not judged: {lacking.run.path} stops before it, or is damaged",
-                f"step {pair.step}",
-                unjudged=True,
-            )
+            text = f"not judged: {lacking.run.path} stops before it, or is damaged"
+            remark(text, f"step {pair.step}", unjudged=True)
+            self.comparison.tally.log.say(text, pair.place, is_unjudged=True)
         elif lacking.lacks_ranks(pair.step) and (
             not is_alike or lacking.present_at(pair.step).isdisjoint(pair.ranks)
         ):

@@ -104,7 +104,9 @@ class NonFinite(CheckRule):
                 self._spread.trace(finding, *self._traced)
             self._is_done = self._report_origin(self._overflow or finding) or self.options.ignores(self.code)
             self._overflow = None
-        self._spread.end_step(is_skipped=step.number in self._skipped)
+            # The finding says of all these that they caught it, though some may have it only in an input.
+            self._spread.reaches(self._harmful)
+        self._spread.end_step(self._harmful.keys(), is_skipped=step.number in self._skipped)
         self._traced = None
         self._harmful, self._nonfinite = {}, set()
 
@@ -190,4 +192,4 @@ class NonFinite(CheckRule):
             self._report_origin(overflow)
         else:
             self._forgive_overflow()
-        self._spread.finish()
+        self._spread.finish(self.check.ranks)

@@ -32,6 +32,7 @@ from easy_debug.store.runs.index import Index
 from easy_debug.tensors import dtypes
 from easy_debug.tensors.difference import Basis, Difference
 from easy_debug.tensors.digest import odd_ranks
+from easy_debug.tensors.trees import is_unseen
 
 _CAUSES = {
     Role.PARAM: Cause.WEIGHTS,
@@ -120,25 +121,28 @@ class ReplicaMismatch(CheckRule):
             spot, self._has_compared = group.spot, True
             key = spot.name, spot.leaf, group.label
             if len(group.ranks) == 1:
-                self._show_agreement(group, State.EQUAL)
+                self._show_agreement(step, group, State.EQUAL)
                 self._last_equal[key] = step.number
                 continue
             signatures = self._signatures(group)
             if len(set(signatures.values())) > 1:
                 self._report_apart(step, group, signatures, self._last_equal.get(key))
             else:
-                self._show_agreement(group, State.CLOSE)
+                self._show_agreement(step, group, State.CLOSE)
                 self.outcome.note_inexact(spot.place, step.number)
                 self._last_equal[key] = step.number
         self._spoilt = {}
 
-    def _show_agreement(self, group: PeerGroup, state: State) -> None:
+    def _show_agreement(self, step: Step, group: PeerGroup, state: State) -> None:
         spot, signature = group.spot, next(iter(group.ranks))
         ranks = packed(sorted(itertools.chain(*group.ranks.values())))
         value = Value((spot.site, spot.leaf), spot.step, state, ranks)
         value.type_name, value.line = _description(signature[0], signature[2], spot.source)
         charts = self.outcome.charts
-        if (spot.role, signature) in self._spoilt:
+        doubt = "only a repr was seen" if is_unseen(signature[1]) else step.doubts.get((spot.role, spot.site.name))
+        if doubt:
+            value.state, value.note = State.UNJUDGED, doubt
+        elif (spot.role, signature) in self._spoilt:
             value.state = State.EXCUSED if spot.step in self._skipped else State.NONFINITE
             value.note = "its replicas agree, on a NaN or an infinity"
             charts.map.mark(spot.step, itertools.chain(*group.ranks.values()), value.state, value)
@@ -194,6 +198,8 @@ class ReplicaMismatch(CheckRule):
         spot, odd = group.spot, odd_ranks(signatures)
         never_agreed = group.relation is Relation.ASSUMED and last_equal is None and spot.role.traits.freeform
         if never_agreed and (spot.name, spot.leaf) in self._never_agreed:
+            again = self.finding_at(step.position_at(spot, odd[0]), spot, odd)
+            self.ranking.show_again(again, State.WRONG)
             return
         others = sorted(signatures.keys() - set(odd))
         if others:

@@ -6,7 +6,9 @@ import itertools
 import os
 from collections.abc import Iterable
 
+from easy_debug.analysis.findings.charts import StepMap
 from easy_debug.analysis.findings.outcome import Outcome
+from easy_debug.analysis.findings.values import State
 from easy_debug.base.selection import Selection, name_numbers, name_ranks, selects
 from easy_debug.base.text import count
 from easy_debug.schema.events import ModelFacts, Note, Unrecorded
@@ -34,6 +36,15 @@ def report_flaws(run: Run, outcome: Outcome, steps: Selection | None, ranks: Sel
     for (what, cause), lacking in unrecorded.items():
         outcome.cannot_judge(f"{what} could not be recorded on {name_ranks(lacking)} of {run.path}: {cause}")
     _report_ranks_of_earlier_attempts(run, outcome, steps, ranks)
+
+
+def mark_flaws(run: Run, step_map: StepMap, offset: int = 0) -> None:
+    """Mark the same on the page. A damaged index may have lost a line of any step."""
+    for index in run.indexes:
+        spans = [gap.steps for gap in index.events(Unrecorded)] + [None] * index.is_damaged
+        for step in step_map.steps if spans else ():
+            if any(span is None or span[0] <= step - offset <= span[1] for span in spans):
+                step_map.mark(step, [index.rank], State.UNJUDGED)
 
 
 def _report_ranks_of_earlier_attempts(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from easy_debug.analysis.findings.charts import Caught, Charts
 from easy_debug.analysis.findings.finding import Finding
@@ -32,6 +32,8 @@ class Spread:
         # Of this step, each rank's first spoilt leaf.
         self.spoilt: dict[int, tuple[StoredRecord, Leaf]] = {}
         self._caught: dict[int, Value] = {}
+        self._touched: set[int] = set()
+        self._has_begun = False
 
     def _value(self, tensor: Tensor, stored: StoredRecord, leaf: Leaf, state: State, ranks: list[int]) -> Value:
         values = self._charts.values
@@ -55,10 +57,17 @@ class Spread:
                 )
                 finding.value = value if leaf is origin else finding.value
 
+    def reaches(self, first_leaves: Mapping[int, tuple[StoredRecord, Leaf]]) -> None:
+        if self._has_begun:
+            self.spoilt = {**first_leaves, **self.spoilt}
+
     def begins(self, finding: Finding) -> None:
+        self._has_begun = True
         self._caught |= dict.fromkeys(finding.ranks, finding.value) if finding.value else {}
 
-    def end_step(self, is_skipped: bool) -> None:
+    def end_step(self, touched: Iterable[int], is_skipped: bool) -> None:
+        """`touched` are the ranks that held one anywhere, even by design."""
+        self._touched.update(touched)
         alike: dict[Tensor, list[int]] = {}
         for rank, ((record, _), leaf) in sorted(self.spoilt.items()):
             alike.setdefault((Site(record.role, record.name), leaf.path), []).append(rank)
@@ -72,7 +81,8 @@ class Spread:
                 self._caught = dict.fromkeys(ranks, value) | self._caught
         self.spoilt = {}
 
-    def finish(self) -> None:
+    def finish(self, ranks: set[int]) -> None:
+        self._charts.spared = sorted(ranks - self._touched)
         by_value: dict[Value, list[int]] = {}
         for rank, value in sorted(self._caught.items()):
             by_value.setdefault(value, []).append(rank)

@@ -140,11 +140,10 @@ def contents(outcome: Outcome, findings: text.Findings, most_values: int) -> dic
     linked = [each.value for each in (*outcome.findings, *outcome.suspicions)]
     linked += [each.value for each in charts.caught] + [value for _, value in charts.map.cells.values()]
     table = ValueTable(charts.values, linked, most_values)
-    spared = set(range(charts.map.world_size)).difference(*(each.ranks for each in charts.caught))
     return {
         **_words(outcome, findings),
         **table.contents(),
-        "is_check": len(outcome.sides) == 1,
+        "is_one_run": len(outcome.sides) == 1,
         "is_verify": outcome.lists_each_fault,
         "findings": list(_findings(outcome, table)),
         "total_findings": outcome.total_findings,
@@ -152,6 +151,6 @@ def contents(outcome: Outcome, findings: text.Findings, most_values: int) -> dic
         "map": _step_map(charts.map, table) if charts.map.steps else None,
         "course": charts.course and over_time(charts.course),
         "caught": [{"ranks": pack_numbers(ranks), "value": table.number(value)} for ranks, value in charts.caught],
-        "spared": pack_numbers(sorted(spared)),
+        "spared": pack_numbers(charts.spared),
         "collectives": list(map(_last_calls, charts.last_calls)),
     }

@@ -236,12 +236,14 @@ class Run:
         return [each for each in itertools.chain(listed, calls) if _is_wanted(each.phase, each.name, phases, name)]
 
     def _by_step(self, steps: Selection | None, ranks: Selection | None) -> Iterator[tuple[Index, list[Record]]]:
+        by_step: dict[int, dict[Index, list[np.ndarray]]] = {}
         with self._lock:
-            spans = [(index, index.spans) for index in self.indexes if selects(ranks, index.rank)]
-        for step in (step for step in self.steps_with_extras if selects(steps, step)):
-            for index, own in spans:
-                if len(own := own[own[:, STEP] == step]):
-                    yield index, list(index.read_spans(own))
+            for index in (index for index in self.indexes if selects(ranks, index.rank)):
+                for step, span in zip(index.spans[:, STEP].tolist(), index.spans):
+                    by_step.setdefault(step, {}).setdefault(index, []).append(span)
+        for step in sorted(by_step):
+            for index, spans in by_step[step].items() if selects(steps, step) else ():
+                yield index, list(index.read_spans(np.array(spans)))
 
     def to_table(
         self, name: Any = None, step: Any = None, rank: Any = None, phase: Any = None

@@ -9,10 +9,9 @@ import tempfile
 from collections.abc import Hashable
 from pathlib import Path
 
-from easy_debug.base.errors import EasyDebugError
 from easy_debug.schema import checksum, codec
 from easy_debug.store.runs.locate import local_index_names
-from easy_debug.store.runs.run import Run, open_run
+from easy_debug.store.runs.run import Run
 
 # Git must neither convert the line ends, which checksums cover, nor skip a dump for its extension.
 _FOR_GIT = {".gitattributes": "* binary\n", ".gitignore": "!*\n"}
@@ -45,24 +44,11 @@ def _contents(run: Run) -> list[Hashable]:
     ]
 
 
-def _holds_the_same(folder: Path, run: Run) -> bool:
-    try:
-        old = open_run(folder)
-        is_whole = not old.unreadable and not any(index.is_damaged for index in old.indexes)
-        return is_whole and _contents(old) == _contents(run) and _sizes(folder) >= _sizes(Path(run.path))
-    except EasyDebugError:
-        return False
+def holds_the_same(a: Run, b: Run) -> bool:
+    return _contents(a) == _contents(b)
 
 
-def _sizes(folder: Path) -> int:
-    """Return the bytes of all values."""
-    return sum(path.stat().st_size for path in folder.rglob("step_*"))
-
-
-def renew(folder: Path, run: Run, project: Path) -> bool:
-    """Put a run in the folder's place. Return False if that holds the same values already, and so is left alone."""
-    if folder.exists() and _holds_the_same(folder, run):
-        return False
+def replace(folder: Path, run: Run, project: Path) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     # The old one stays until the new one is whole.
     with tempfile.TemporaryDirectory(prefix=".renewing-", dir=folder.parent) as scratch:
@@ -72,7 +58,11 @@ def renew(folder: Path, run: Run, project: Path) -> bool:
             index.write_bytes(b"".join(_without_machine(line, project) for line in lines))
         for name, text in _FOR_GIT.items():
             (new / name).write_text(text)
-        if folder.exists():
-            os.rename(folder, Path(scratch, "old"))
-        os.rename(new, folder)
-    return True
+        old = Path(scratch, "old")
+        try:
+            if folder.exists():
+                os.rename(folder, old)
+            os.rename(new, folder)
+        finally:
+            if old.exists() and not folder.exists():
+                os.rename(old, folder)

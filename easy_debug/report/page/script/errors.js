@@ -88,7 +88,7 @@ function moduleErrors(points) {
 
 function errorsView() {
   const points = values.filter((value) => value.error !== null || isTrouble(value.look));
-  if (data.is_check || points.length < 2) return null;
+  if (data.is_one_run || points.length < 2) return null;
   const phases = [...new Set(points.map((value) => value.tensor.role.phase))];
   const body = make("div", {}, errorChart(points));
   const narrow = (at) => body.replaceChildren(...errorChart(points.filter((value) => !at || value.tensor.role.phase === phases[at - 1])));

@@ -9,7 +9,7 @@ const LOOKS = {
   unjudged: ["?", "not judged"],
   excused: ["~", "off, but no finding"],
   suspect: ["!", "suspicion"],
-  wrong: ["△", data.is_check ? "later finding" : "later difference"],
+  wrong: ["△", data.is_one_run ? "later finding" : "later difference"],
   nonfinite: ["✕", "NaN or infinity"],
   cause: ["◆", "cause"],
 };

@@ -28,12 +28,14 @@ function nameTables(entry) {
     table([...hasSteps ? ["Step"] : [], "Phase", "Result", ...hasErrors ? ["Error", "Tolerance"] : []], own, cells, 24));
 }
 
+const FAULTY = values.some(({ look }) => look === "nonfinite") ? (findings.length ? "wrong or not finite" : "not finite") : "wrong";
+
 function nameLine(entry, text = entry.name || ROOT) {
   const own = ownValues(entry);
   const worst = worstOf(own);
   const inside = entry.faults - own.filter((value) => isFault(value.look)).length;
   return link({ name: entry.name }, worst && [sign(worst.look), " "], make("span", { class: "mono" }, text),
-    make("span", { class: "faint" }, worst?.error > 0 && ` ${worst.tensor.role.phase} ${figure(worst.error)}`, inside > 0 && ` · ${inside.toLocaleString("en")} wrong inside`));
+    make("span", { class: "faint" }, worst?.error > 0 && ` ${worst.tensor.role.phase} ${figure(worst.error)}`, inside > 0 && ` · ${inside.toLocaleString("en")} ${FAULTY} inside`));
 }
 
 function namePanel(entry) {
@@ -104,8 +106,8 @@ function namesView() {
   only.addEventListener("change", draw);
   draw();
   return section("names", "Modules and names",
-    faint("Each has the worst of its own values. ", data.is_check && "In a check, equal means that its replicas hold the same bits."),
-    make("p", { class: "controls" }, input, names.get("").faults > 0 && make("label", {}, only, " only where something is wrong")),
+    faint("Each has the worst of its own values. ", data.is_one_run && "In a check, equal means that its replicas hold the same bits."),
+    make("p", { class: "controls" }, input, names.get("").faults > 0 && make("label", {}, only, ` only where something is ${FAULTY}`)),
     data.unlisted_values > 0 && faint(`The page has no room for ${count(data.unlisted_values, "more value")}. --include and --steps make a page of fewer.`),
     tree);
 }

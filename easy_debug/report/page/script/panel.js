@@ -63,7 +63,7 @@ function valuePanel(value, chosen = value.findings?.[0]) {
       ["Name", [link({ name: nameOf(tensor) }, nameOf(tensor) || ROOT), !tensor.role.is_freeform && tensor.leaf && ` > ${tensor.leaf}`]],
       ["Phase", [tensor.role.phase, callOf(tensor)].filter(Boolean).join(", ")],
       ["Step", stepLink(value.step)],
-      ["Ranks", wrong && wrong !== ranks && !data.is_check ? `${wrong}, of ${ranks}` : wrong || ranks],
+      ["Ranks", wrong && wrong !== ranks && !data.is_one_run ? `${wrong}, of ${ranks}` : wrong || ranks],
       ["Shape", chosen?.tensor || textOf(value, "type")],
       ["Source", chosen?.source ? sourceLine(chosen.source, chosen.code) : sourceLine(textOf(value, "source"), textOf(value, "code"))],
       ["Relative error", typeof error === "number" && figure(error)],

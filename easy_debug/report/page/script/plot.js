@@ -20,7 +20,7 @@ function plot(label, height, options, columns, places) {
   });
   observer.observe(frame);
   frame.addEventListener("repaint", () => chart.redraw(true, true));
-  return { node: make("div", {}, frame, readout), chart, point: places && steer(chart, frame, readout, places) };
+  return { node: make("div", {}, frame, readout), point: places && steer(chart, frame, readout, places) };
 }
 
 function steer(chart, frame, readout, { length, start, near, x, say, open }) {
