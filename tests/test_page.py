@@ -556,3 +556,25 @@ def test_twenty_thousand_modules(read):
     assert reader.title == "output of 77.experts.7 differs at step 0" and is_small()
     reader.page.fill("#filter", "output of 12.experts.198")
     assert [phase for _, phase, *_ in reader.rows("#match")] == ["param weight", "input > 0", "output"]
+
+
+def test_a_click_in_a_narrow_window_leaves_what_was_clicked_in_sight(read, report):
+    reader = read(report, width=683)
+    reader.page.eval_on_selector("#map", "node => node.scrollIntoView()")
+    before = reader.page.locator("#map").bounding_box()["y"]
+    reader.click_cell("#map", 1, 1)
+    assert reader.page.locator("#map").bounding_box()["y"] == pytest.approx(before, abs=2)
+    reader.press("Escape")
+    assert reader.page.locator("#map").bounding_box()["y"] == pytest.approx(before, abs=2)
+
+
+def test_dragging_zooms_all_curves_and_selects_nothing(read):
+    reader = read(Measured().check())
+    box, mouse = reader.page.locator("#loss .u-over").bounding_box(), reader.page.mouse
+    mouse.move(box["x"] + 10, box["y"] + 20)
+    mouse.down()
+    mouse.move(box["x"] + 90, box["y"] + 20, steps=4)
+    mouse.up()
+    reader.page.click("#rate button")
+    reader.page.wait_for_selector("#loss button", state="hidden")
+    assert "#" not in reader.page.url

@@ -56,9 +56,8 @@ class StepReplay:
     factors: list[float] = field(default_factory=list)
 
     def _replay_pass(self, each: Pass, explains_rest: Judgement | None) -> None:
-        context = PassContext(
-            self.step, each, self.referee, self.excuses, each.noise(self.bench.reference.uses_cudnn), explains_rest
-        )
+        noise, cuts = each.noise(self.bench.reference.uses_cudnn), self.bench.weights.known
+        context = PassContext(self.step, each, self.referee, self.excuses, noise, explains_rest, cuts)
         try:
             replay(context, self.bench.reference, self.setup)
         except NotReplayed as failure:

@@ -21,7 +21,7 @@ from easy_debug.analysis.timeline import completeness, endings
 from easy_debug.base.errors import DamagedError, EasyDebugError, NoValueError
 from easy_debug.base.progress import progress
 from easy_debug.base.selection import name_numbers, name_ranks
-from easy_debug.base.text import count
+from easy_debug.base.text import count, some
 from easy_debug.device import accelerator
 from easy_debug.replay import kept_replay
 from easy_debug.replay.faults import Faults
@@ -42,6 +42,10 @@ _NO_PASS = Doubt("the optimizer stepped, and the model had not been called since
 _NOT_AGAIN = (
     "that did not come again in its replay. Suspect a kernel, the hardware, a reduction between ranks, "
     "or what the job does to its gradients."
+)
+_GUESSED_CUT = (
+    "the outputs agree only if the shards are interleaved, as a fused layer's are. If they are not meant to be, that is "
+    "the fault. Give the reference the job's seed or checkpoint to settle it."
 )
 _OUTSIDE = (
     "not verified: the data, a loss that is computed outside the model, and a factor that all gradients share"
@@ -69,8 +73,15 @@ class _Verification:
         self._overflowed: dict[int, None] = {}
         self._has_gone_back = False
         # All are paired first, as a reference takes its model's weights away.
-        found = matching.pair(self._paired_by_value() if request.options.by_value else request.firsts, models)
-        self._replays = {recorded: self._new_replay(model) for recorded, model in found.items()}
+        firsts = self._paired_by_value() if request.options.by_value else request.firsts
+        self._replays = {
+            recorded: self._new_replay(model) for recorded, model in matching.pair(firsts, models).items()
+        }
+        for first in firsts:
+            # The replay itself says what is damaged.
+            with contextlib.suppress(DamagedError):
+                if replay := self._replays.get(first.model):
+                    replay.bench.weights.learn_cuts(first)
         for reference in self._references.values() if request.owns_models else ():
             reference.free_original()
 
@@ -212,6 +223,10 @@ class _Verification:
             outcome.notes.append(
                 f"the optimizer was given {factor} times the sum of the gradients over all ranks and passes"
             )
+        if guessed := [
+            layer for each in filter(None, self._replays.values()) for layer in each.bench.weights.guessed
+        ]:
+            outcome.warn(f"{some(guessed)}: {_GUESSED_CUT}")
         outcome.notes.append(_OUTSIDE)
         if self._verified:
             ranks, steps = count(len(self._steps.run.ranks), "rank"), name_numbers("step", list(self._verified))

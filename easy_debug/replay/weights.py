@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,7 +15,7 @@ from easy_debug.replay import values
 from easy_debug.replay.recorded import joining
 from easy_debug.replay.recorded.model_step import ModelStep
 from easy_debug.replay.reference.model import Reference
-from easy_debug.schema.record import is_inside
+from easy_debug.schema.record import is_inside, parent_of
 from easy_debug.schema.roles import Role
 
 # How plain shards lie within a share's ranks, and across the shares, whatever the dim.
@@ -23,6 +24,8 @@ Cut = tuple[How, int, How, int]
 DtypeChoice = Callable[[str, torch.dtype], torch.dtype]
 # How many values of a pass differ, and by how much in all.
 Badness = tuple[int, float]
+# Unrelated weights are 1.4 apart. This much leaves room for a cast, and for some steps of training.
+_SAME_WEIGHT = 0.3
 
 
 def _layer_of(name: str) -> str:
@@ -41,8 +44,13 @@ class Weights:
         self._cuts: dict[str, Cut] = {}
         self._untried: dict[str, list[Cut]] = {}
 
-    def whole(self, step: ModelStep, role: Role, name: str, path: str = "") -> Assembly | None:
-        """Return a weight, or what is cut as it is."""
+        # By each module whose cut the reference's own weights have shown: how its ranks' shards lie, in how many blocks.
+        self.known: dict[str, tuple[How, int]] = {}
+        # The modules whose cut rests on nothing but the outputs.
+        self.guessed: dict[str, None] = {}
+
+    def _wholes(self, step: ModelStep, role: Role, name: str, path: str = "") -> dict[Cut, Assembly]:
+        """Return each way in which the pieces make the weight's shape, the plainest first."""
         ways = joining.ways_of_state(step, step.records(role, self._reference.names[name]), path)
         fitting = [
             (_cut(way), way.build_plainly()) for way in joining.of_shape(ways, self._reference.shapes[name])
@@ -50,7 +58,39 @@ class Weights:
         # Pieces that differ are shards sooner than replicas.
         fewest = min((whole.variants for _, whole in fitting), default=0)
         wholes = {cut: whole for cut, whole in reversed(fitting) if whole.variants == fewest}
-        cuts, layer = [cut for cut in dict(fitting) if cut in wholes], _layer_of(name)
+        return {cut: wholes[cut] for cut in dict(fitting) if cut in wholes}
+
+    def _error_from_built(self, name: str, whole: Assembly) -> float:
+        """Return how far the job's samples are from the weight that the reference was built with."""
+        built, sampled = self._reference.held[name].tensor, joining.sampled(whole)
+        if sampled is None or not len(sampled[0]) or not isinstance(built, torch.nn.Parameter) or built.is_meta:
+            return math.inf
+        if type(built.data) is not torch.Tensor or tuple(built.shape) != whole.shape:
+            return math.inf
+        own = built.detach().reshape(-1)[torch.from_numpy(sampled[0])].double().cpu()
+        return float((own - torch.from_numpy(sampled[1])).norm() / own.norm()) if own.any() else math.inf
+
+    def learn_cuts(self, step: ModelStep) -> None:
+        """A reference with the job's own seed or checkpoint shows how the shards were cut. Ask before its weights are freed.
+
+        The outputs cannot always tell: a job that pairs its heads wrongly computes what another cut would make right.
+        """
+        for name in self._reference.weights:
+            wholes = {} if _layer_of(name) in self._cuts else self._wholes(step, Role.PARAM, name)
+            errors = {cut: self._error_from_built(name, whole) for cut, whole in wholes.items() if len(wholes) > 1}
+            least = min(errors.values(), default=math.inf)
+            nearest = [cut for cut, error in errors.items() if error <= 2 * least]
+            if least < _SAME_WEIGHT and len(nearest) < len(errors):
+                self._cuts[_layer_of(name)], *self._untried[_layer_of(name)] = nearest
+        layers = {name: _layer_of(name) for name in self._reference.weights}
+        self.known = {
+            parent_of(name): self._cuts[layer][:2] for name, layer in layers.items() if layer in self._cuts
+        }
+
+    def whole(self, step: ModelStep, role: Role, name: str, path: str = "") -> Assembly | None:
+        """Return a weight, or what is cut as it is."""
+        wholes, layer = self._wholes(step, role, name, path), _layer_of(name)
+        cuts = list(wholes)
         if role is Role.PARAM and len(cuts) > 1 and layer not in self._cuts:
             self._cuts[layer], *self._untried[layer] = cuts
         return wholes.get(self._cuts.get(layer, cuts[0]), wholes[cuts[0]]) if cuts else None
@@ -99,4 +139,6 @@ class Weights:
                 if count < least[0] or (count == least[0] and 2 * errors < least[1]):
                     least, best = (count, errors), cut
             self._cuts[layer] = best
+        changed = {layer for layer in layers if self._cuts[layer] != before[layer]}
+        self.guessed |= {parent_of(name): None for name in self._reference.weights if _layer_of(name) in changed}
         return self._cuts != before

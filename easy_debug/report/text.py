@@ -136,6 +136,10 @@ def _first_finding(outcome: Outcome, findings: Findings, detailed: bool) -> Iter
     if later and not outcome.lists_each_fault:
         context.append(count(later, "later difference") + ("" if detailed else " (--detailed lists them)"))
     yield from filter(None, ("; ".join(context), first.rerecording))
+    # A hang or a NaN is what the user came for, even if something went wrong before it.
+    symptom = next((each for each in findings if each.kind in ("collective", "nonfinite")), first)
+    if not detailed and symptom.kind != first.kind:
+        yield f"later: {symptom.headline}   [{symptom.code}]"
 
 
 def _by_line(findings: Findings) -> list[list[FindingView]]:

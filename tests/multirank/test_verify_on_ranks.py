@@ -18,7 +18,8 @@ def verified(tmp_path_factory):
 
 
 def test_a_fused_projections_shards_fit_as_its_outputs_show_and_dropout_follows_each_ranks_mask(verified):
-    assert_quiet(verified("gated"))
+    correct = verified("gated")
+    assert correct.ok and not correct.suspicions and ["interleaved" in line for line in correct.warnings] == [True]
     report = verified("gated-faulty")
     assert found(report) == [("output", "1.fused", 0)] and report.first.ranks == [1]
 

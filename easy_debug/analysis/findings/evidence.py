@@ -84,6 +84,7 @@ class OffUpdate(Evidence):
 
     share: float
     stray: Which | None
+    has_other_settings: bool = False
 
 
 @dataclass

@@ -96,7 +96,11 @@ class Ranking:
         return min((self._earliest[code] for code in codes if code in self._earliest), default=None)
 
     def _sort(self) -> None:
-        self._kept = sorted(self._kept, key=_rank)[:MAX_FINDINGS]
+        """A flood from one rule must not push out the first finding of another."""
+        ranked = sorted(self._kept, key=_rank)
+        firsts = set({finding.code: number for number, finding in reversed(list(enumerate(ranked)))}.values())
+        chosen = sorted(range(len(ranked)), key=lambda number: number not in firsts)[:MAX_FINDINGS]
+        self._kept = [ranked[number] for number in sorted(chosen)]
 
     def settle(self, follows_from: Mapping[str, Collection[str]]) -> None:
         """Put the findings into the outcome. `follows_from` has, for each rule, the rules that may explain its findings."""

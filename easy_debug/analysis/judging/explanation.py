@@ -27,7 +27,7 @@ def held_to(ruling: Ruling, difference: Difference, bounds: Bounds | None) -> li
     if test is None or test is Test.NONFINITE or difference.discrete:
         return []
     if test in (Test.UPDATE, Test.UPDATE_LENGTH):
-        return [OffUpdate(ruling.found, ruling.stray)]
+        return [OffUpdate(ruling.found, ruling.stray, ruling.has_other_settings)]
     if test is Test.TERMS and ruling.stray is not None:
         return [OffTerms(ruling.found, ruling.stray)]
     if test is Test.SLOPE and ruling.allowed:

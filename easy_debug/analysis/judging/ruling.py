@@ -41,6 +41,7 @@ class Ruling:
     found: float = 0.0
     allowed: Budget | None = None
     stray: Which | None = None
+    has_other_settings: bool = False
     drifted: bool = False
     # Whether it was judged against its update, so that its relative error says little.
     by_update: bool = False

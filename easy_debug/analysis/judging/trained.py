@@ -138,6 +138,7 @@ def rule_on_weight(now: Measurement, facts: Facts, history: History) -> Ruling:
     is_negligible = audit is not None or difference.distance <= earlier + _NEGLIGIBLE * difference.norm
     if audit and audit.stray is not None:
         ruling.failed, ruling.found, ruling.stray = Test.UPDATE, audit.share, audit.stray
+        ruling.has_other_settings = audit.has_other_settings
     elif (ruling.failed or not is_negligible) and (moves := _moves(now, history.before)):
         ruling = _by_update(now, facts, history, moves)
     ruling.by_update = True

@@ -36,6 +36,8 @@ class Audit(NamedTuple):
     # The side that does not follow the formula, if one does not, and the share of the formula's move that it made.
     stray: Which | None = None
     share: float = 1.0
+    # Whether it follows the settings of another group instead, so that either side may be at fault.
+    has_other_settings: bool = False
 
 
 class _Precision(NamedTuple):
@@ -157,7 +159,11 @@ class UpdateAudit:
                     return Audit()
                 followed += [(candidate, Which(follows.index(False)))] if any(follows) else []
             verdicts = [_held_to(*candidate, both, stray) for candidate, stray in followed]
-        return verdicts[0] if verdicts and None not in verdicts else None
+        if not verdicts or None in verdicts or verdicts[0] is None:
+            return None
+        (_, settings), stray = followed[0]
+        own = [other for (_, other), which in followed if which is not stray]
+        return verdicts[0]._replace(has_other_settings=bool(own) and settings not in own)
 
 
 def _held_to(formula: Formula, settings: Settings, both: list[list[_Update]], stray: Which) -> Audit | None:

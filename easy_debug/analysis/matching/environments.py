@@ -63,7 +63,7 @@ def facts_of(index: Index) -> Facts:
     packages = index.header.versions | {
         name: version for event in events for name, version in event.packages.items()
     }
-    if not events:
+    if not (events and events[0].command):  # A committed baseline has no command and no variables.
         return Facts(_settings(index), packages, None, None)
     return Facts(_settings(index), packages, events[0].variables, list(_shared_arguments(events[0].command)))
 

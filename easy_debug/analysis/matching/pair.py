@@ -129,7 +129,9 @@ class Pair:
 
     def traces(self) -> Iterator[tuple[Leaf, Origins, bool]]:
         """Yield each side's first leaf, the leaves of its process, and whether that saw the whole model."""
-        for side, stored in zip((self.sides or ())[::-1], (self.counterpart, self.stored)):
+        # Where the source lacks it, the one record is the baseline's.
+        records = (self.stored, None) if self.lacking is Which.SOURCE else (self.counterpart, self.stored)
+        for side, stored in zip((self.sides or ())[::-1], records):
             for leaf in stored.leaves if stored else ():
                 if leaf.path == self.leaf and (leaf.producers or leaf.maybe):
                     is_whole = side.facts.stage is None and not side.facts.hidden and self.role is not Role.DUMP

@@ -109,7 +109,7 @@ class Side:
         if index not in self._origins:
             self._origins[index] = {
                 leaf.id: Origin(self._gathered_sites.get(id(record), site), leaf)
-                for site, (record, origin) in self.by_rank[index.rank].items()
+                for site, (record, origin) in self.by_rank.get(index.rank, {}).items()
                 if origin is index
                 for leaf in record.leaves
             }

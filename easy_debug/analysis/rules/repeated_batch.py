@@ -113,8 +113,18 @@ class RepeatedBatch(LawRule):
         breaches, self._breaches = self._breaches, []
         self.tell(breaches)
 
+    def _note_cycle(self, streams: list[_Stream]) -> None:
+        """A small dataset may be meant, so this is no suspicion. Only its owner knows how many batches there should be."""
+        if streams and not (self._is_full or self.options.ignores(self.code)):
+            stream = streams[0]
+            self.outcome.notes.append(
+                f"no batch was new after step {max(stream.seen.values())}: a rank saw {len(stream.seen):,} different ones "
+                f"in {stream.steps:,} steps; if there is more data, or it should be shuffled, is set_epoch called?"
+            )
+
     def finish(self) -> None:
-        streams = (stream for streams in self._streams.values() for stream in streams.values())
+        streams = [stream for streams in self._streams.values() for stream in streams.values()]
+        self._note_cycle([stream for stream in streams if stream.repeat and len(set(stream.seen.values())) > 1])
         self.tell(
             [
                 Breach(stream.repeat[0], [SeenBefore(stream.repeat[1], None)])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from easy_debug.analysis.findings.finding import Cause
 from easy_debug.analysis.resharding.assembly import Assembly
+from easy_debug.analysis.resharding.recipes import How
 from easy_debug.replay.recorded.model_step import ModelStep
 from easy_debug.replay.recorded.passes import Boundary, Pass
 from easy_debug.replay.referee import Doubt, Judgement, Referee, Spot
@@ -48,6 +49,8 @@ class PassContext:
     noise: float
     # What explains all later differences, as the job's ranks no longer compute one thing.
     explains_rest: Judgement | Doubt | None = None
+    # How the shards of some modules' weights are known to lie.
+    cuts: Mapping[str, tuple[How, int]] = field(default_factory=dict)
     ranks: list[int] = field(init=False)
     _judged: int = 0
 

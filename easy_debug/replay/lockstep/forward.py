@@ -168,9 +168,13 @@ class Forward:
             if join or not ways:
                 leaves.append(_Leaf(path, tensor, spot, ways, None, join or SAME))
                 continue
-            weighing = context.referee.weigh(
-                spot, list(map(Recipe.build_plainly, ways)), tensor, Stretch(max(frame.noise, self._least_noise))
-            )
+            stretch, cut = Stretch(max(frame.noise, self._least_noise)), context.cuts.get(spot.stored.record.name)
+            weighing = context.referee.weigh(spot, list(map(Recipe.build_plainly, ways)), tensor, stretch)
+            # A wrong value is nearest under some way by chance. Its module needs it cut as its weight is.
+            as_weight = [way for way in ways if (way.inner.how, way.inner.blocks) == cut]
+            if weighing.failed and as_weight and all(way is not ways[weighing.fit] for way in as_weight):
+                ways = as_weight
+                weighing = context.referee.weigh(spot, list(map(Recipe.build_plainly, ways)), tensor, stretch)
             leaves.append(_Leaf(path, tensor, spot, ways, weighing, ways[weighing.fit].inner))
         return leaves
 

@@ -25,7 +25,7 @@ _MOST_LINES = 200
 
 def _picture(picture: Picture, has_many_ranks: bool) -> dict[str, Any]:
     return vars(picture) | {
-        "grid": [list(map(size, row)) for row in picture.grid],
+        "grid": [[size(cell, 3) for cell in row] for row in picture.grid],
         "ranks": pack_numbers(picture.ranks) if has_many_ranks else "",
     }
 

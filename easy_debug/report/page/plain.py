@@ -12,11 +12,11 @@ def clean(line: str | None, width: int = 500) -> str:
     return escape(shorten(line or "", width))
 
 
-def size(number: float | None) -> float | None:
+def size(number: float | None, digits: int = 2) -> float | None:
     """JSON has no infinity, so a negative size stands for what is not finite."""
     if not number:
         return number
-    rounded = float(f"{number:.3g}")
+    rounded = float(f"{number:.{digits}g}")
     return rounded if math.isfinite(rounded) else -1
 
 

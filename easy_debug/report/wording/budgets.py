@@ -48,6 +48,11 @@ def _off_update(evidence: facts.OffUpdate, subject: Subject) -> list[str]:
         if math.isinf(share):
             return ["the last update changed it in the source, and not in the baseline"]
         return [f"the last update moved it {share:.2g} times as far as in the baseline"]
+    if evidence.has_other_settings:
+        return [
+            f"the last update moved it {share:.2g} times as far in the {evidence.stray.noun} as in the {evidence.stray.other.noun}; "
+            "each follows other settings of the optimizer, so is it in another parameter group?"
+        ]
     made = f": it made {round(100 * share)}% of that move" if abs(share - 1) > 0.05 else ""
     stray = evidence.stray
     return [

@@ -23,6 +23,8 @@ function select(address) {
   if (!panel.contains(document.activeElement)) opener = document.activeElement;
   location.hash = fragmentOf(address);
   showSelection();
+  // In a narrow window the panel now covers the foot of the views.
+  if (getComputedStyle(panel).position === "fixed" && opener?.getBoundingClientRect().top > panel.offsetTop - 48) opener.scrollIntoView({ block: "nearest" });
   panel.focus({ preventScroll: true });
 }
 
@@ -39,7 +41,8 @@ function link(address, ...children) {
 
 const valueLink = (value, text = fullPlaceOf(value.tensor) + whenOf(value)) => link(addressOf(value), text);
 const valueLine = (value, text) => [sign(value.look), " ", valueLink(value, text), " ", make("span", { class: "faint" }, sizesOf(value))];
-const findingLine = (finding) => [sign(finding.look), " ", link(finding.address, finding.headline)];
+const findingLine = (finding) => [sign(finding.look), " ", link(finding.address, finding.headline),
+  !finding.headline.includes(finding.place) && make("span", { class: "mono" }, ` ${finding.place}`)];
 
 // A view that shows where the selection is listens to this. It is given the selected value or step.
 function onSelection(node, act) {

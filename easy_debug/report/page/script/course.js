@@ -26,7 +26,7 @@ function courseAt(step) {
 }
 
 // Lines over steps, with a mark at each of `shown` findings and a band where a number was not finite.
-function timePlot(label, steps, lines, shown, height = 150) {
+function timePlot(label, steps, lines, shown, height = 150, together = null) {
   const finite = lines.flatMap(({ points }) => points.filter(Number.isFinite));
   const positive = finite.filter((number) => number > 0).sort((a, b) => a - b);
   const isLog = positive.length === finite.length && positive.at(-1) > 100 * positive[0];
@@ -48,6 +48,9 @@ function timePlot(label, steps, lines, shown, height = 150) {
   // A point between two gaps would have no line to show it.
   const dots = (points) => range(steps.length).filter((at) => scaled(points[at]) !== null
     && (steps.length < 40 || (scaled(points[at - 1]) === null && scaled(points[at + 1]) === null)));
+  const zoomOthers = ({ scales: { x: { min, max } } }) => {
+    for (const other of together) if (other.status && (other.scales.x.min !== min || other.scales.x.max !== max)) other.setScale("x", { min, max });
+  };
   const here = (at) => shown.find(({ step }) => placeAmong(steps, step) === at);
   const near = (chart, left) => {
     const mark = shown.find(({ step }) => Math.abs(chart.valToPos(step, "x") - left) < 5);
@@ -59,15 +62,15 @@ function timePlot(label, steps, lines, shown, height = 150) {
     padding: [10, 18, 0, 0],
     axes: [
       axis({ size: 26, incrs: WHOLE_NUMBERS, values: (_, ticks) => ticks }),
-      axis({ size: 62, space: 24, ...isLog && { incrs: POWERS }, values: (_, ticks) => ticks.map((tick) => (isLog ? figure(10 ** tick) : figure(tick, digits(ticks)))) }),
+      axis({ size: 62, space: 24, ...isLog && { incrs: [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, ...POWERS] }, values: (_, ticks) => ticks.map((tick) => (isLog ? figure(10 ** tick, 3) : figure(tick, digits(ticks)))) }),
     ],
     series: [{}, ...lines.map(({ points }, at) => ({
       stroke: () => colour(STROKES[at % STROKES.length]), width: 1.5,
       points: { show: true, size: 4, fill: () => colour(STROKES[at % STROKES.length]), filter: () => dots(points) },
     }))],
-    hooks: { draw: [draw] },
+    hooks: { draw: [draw], ...together && { init: [(chart) => together.push(chart)], setScale: [zoomOthers] } },
   }, [steps, ...lines.map(({ points }) => points.map(scaled))], {
-    length: steps.length, start: shown.length ? placeAmong(steps, shown[0].step) : steps.length - 1, near,
+    length: steps.length, start: shown.length ? placeAmong(steps, shown[0].step) : Math.max(lines[0].points.findLastIndex((point) => point !== null), 0), near,
     x: (at) => steps[at],
     say: (at) => `step ${steps[at]}: ${readAt(lines, at) || "not recorded"}`,
     open: (at) => select({ step: here(at)?.step ?? steps[at] }),
@@ -83,10 +86,11 @@ const repeats = [...new Map(values.filter(({ look }) => look === "wrong" || look
 function courseView() {
   if (!curves.length || courseSteps.length < 2) return null;
   const looks = new Set([...timedMarks, ...repeats].map(({ look }) => look));
+  const together = [];
   const isBroken = curves.some(({ lines }) => lines.some(({ points }) => points.includes(Infinity)));
   return section("course", "The run over time",
     make("p", { class: "legend faint" }, [...looks].map((look) => swatch(look, LOOKS[look][1])), isBroken && swatch("nonfinite", "not finite"),
       data.course.steps_each > 1 && `Each point is the largest of ${data.course.steps_each} steps.`),
     make("div", { class: "side-by-side" }, curves.map(({ what, lines }) => make("div", { id: what },
-      make("h3", {}, CURVES[what][0]), timePlot(CURVES[what][0], courseSteps, lines, timedMarks), faint(CURVES[what][1])))));
+      make("h3", {}, CURVES[what][0]), timePlot(CURVES[what][0], courseSteps, lines, timedMarks, 150, together), faint(CURVES[what][1])))));
 }

@@ -94,7 +94,7 @@ function errorsView() {
   const narrow = (at) => body.replaceChildren(...errorChart(points.filter((value) => !at || value.tensor.role.phase === phases[at - 1])));
   return section("errors", data.is_verify ? "Each module's own error" : "Relative error, in the order of execution",
     faint(data.is_verify && "Each module was given the job's own inputs and weights, so it inherits no error. ",
-      "The band is what rounding explains. Drag to zoom in, and double-click to zoom out.",
+      "The band is what rounding explains. Drag across it to zoom in.",
       data.is_thinned && " Each mark is the worst of its tensor in neighbouring steps."),
     phases.length > 1 && choice("Phase", ["all", ...phases], narrow), body, data.is_verify && moduleErrors(points));
 }

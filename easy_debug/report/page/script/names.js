@@ -68,8 +68,8 @@ let printed;
 function search(typed) {
   printed ??= [...names.values()].map((entry) => [entry, [...new Set([entry.name || ROOT, ...entry.tensors.map(placeOf)])].map((text) => text.toLowerCase())]);
   const wanted = typed.toLowerCase().replace(/\s+/g, " ").replace(/^[ `"']+|[ `"',;:]+$/g, "");
-  // A long name is printed without its middle.
-  const parts = wanted.split(/\.\.\.|…/);
+  // A long name is printed without its middle, and a star stands for any text too.
+  const parts = wanted.split(/\.\.\.|…|\*/);
   const exact = printed.filter(([, texts]) => texts.includes(wanted));
   const found = printed.filter(([, texts]) => texts.some((text) => parts.every((part) => text.includes(part))));
   if (found.length) return [exact[0]?.[0] ?? (found.length === 1 ? found[0][0] : null), found.map(([entry]) => entry)];

@@ -53,6 +53,7 @@ function lineage(value) {
 function valuePanel(value, chosen = value.findings?.[0]) {
   const { tensor } = value;
   const [ranks, wrong] = [textOf(value, "ranks"), chosen?.ranks ?? textOf(value, "wrong_ranks")];
+  const isAmong = wrong.split(",").every((part) => part.split("/")[0].split("-").every((end) => hasRank(ranks, Number(end))));
   const error = value.error ?? (chosen && sized(chosen.error));
   const isConsequence = isFault(value.look) && value.look !== "cause" && findings.length > 0;
   const others = (value.findings ?? []).filter((each) => each !== chosen);
@@ -63,7 +64,7 @@ function valuePanel(value, chosen = value.findings?.[0]) {
       ["Name", [link({ name: nameOf(tensor) }, nameOf(tensor) || ROOT), !tensor.role.is_freeform && tensor.leaf && ` > ${tensor.leaf}`]],
       ["Phase", [tensor.role.phase, callOf(tensor)].filter(Boolean).join(", ")],
       ["Step", stepLink(value.step)],
-      ["Ranks", wrong && wrong !== ranks && !data.is_one_run ? `${wrong}, of ${ranks}` : wrong || ranks],
+      ["Ranks", wrong && wrong !== ranks && isAmong && !data.is_one_run ? `${wrong}, of ${ranks}` : wrong || ranks],
       ["Shape", chosen?.tensor || textOf(value, "type")],
       ["Source", chosen?.source ? sourceLine(chosen.source, chosen.code) : sourceLine(textOf(value, "source"), textOf(value, "code"))],
       ["Relative error", typeof error === "number" && figure(error)],
@@ -92,12 +93,13 @@ function stepPanel(step) {
   const own = values.filter((value) => value.step === step);
   const found = [...findings, ...suspicions].filter((finding) => finding.step === step);
   const rest = own.filter((value) => !value.findings).sort((a, b) => isTrouble(b.look) - isTrouble(a.look));
+  const line = (value) => [valueLine(value, fullPlaceOf(value.tensor)), value.look === "excused" && faint(textOf(value, "note"))];
   const measures = courseAt(step);
   if (!own.length && !found.length && !data.map?.steps.includes(step) && !measures.length) return null;
   return [
     title(null, `Step ${step}`), facts(measures),
     found.length > 0 && [make("h3", {}, "Findings and suspicions"), list(found, findingLine, 12)],
-    rest.length > 0 && [make("h3", {}, "Values"), list(rest, (value) => valueLine(value, fullPlaceOf(value.tensor)), 20)],
+    rest.length > 0 && [make("h3", {}, "Values"), list(rest, line, 20)],
     data.is_thinned && faint("The page has only the worst value of each tensor in neighbouring steps, so this step may have more."),
   ];
 }
@@ -116,7 +118,10 @@ function resolve(address) {
 }
 
 function closePanel() {
+  // An empty fragment would scroll to the top.
+  const scrolled = scrollY;
   location.hash = "#";
+  scrollTo(scrollX, scrolled);
   showSelection();
   opener?.focus({ preventScroll: true });
 }
@@ -131,9 +136,13 @@ function showSelection() {
   const first = findings[0] ?? suspicions[0];
   const hint = [faint("Click a point, a cell or a name to see it here. With the keyboard, Tab reaches each chart, arrow keys move in it, and Enter opens."), {}];
   const [parts, detail] = isChosen ? resolve(address) : first ? resolve(first.address) : hint;
+  // In a narrow window the panel leaves or takes its place above the views, which must stay where they are.
+  const top = () => document.getElementById("views").getBoundingClientRect().top;
+  const before = scrollY > 0 && top();
   panel.className = isChosen ? "chosen" : first ? "" : "empty";
   panel.replaceChildren(make("div", {}, isChosen && button("Close", closePanel, { id: "close" }), parts));
   panel.scrollTop = 0;
+  if (before !== false) scrollBy(0, top() - before);
   for (const node of document.querySelectorAll(".follows")) node.dispatchEvent(new CustomEvent("selected", { detail }));
 }
 addEventListener("hashchange", showSelection);

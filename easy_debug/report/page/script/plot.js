@@ -20,7 +20,14 @@ function plot(label, height, options, columns, places) {
   });
   observer.observe(frame);
   frame.addEventListener("repaint", () => chart.redraw(true, true));
-  return { node: make("div", {}, frame, readout), point: places && steer(chart, frame, readout, places) };
+  return { node: make("div", { class: "zoomable" }, frame, places && zoomOut(chart, columns[0]), readout), point: places && steer(chart, frame, readout, places) };
+}
+
+// Dragging zooms in. A double click would zoom out too, but its first click selects.
+function zoomOut(chart, xs) {
+  const node = button("Zoom out", () => chart.setScale("x", { min: xs[0], max: xs.at(-1) }), { hidden: "" });
+  (chart.hooks.draw ??= []).push(({ scales: { x } }) => { node.hidden = x.min <= xs[0] && x.max >= xs.at(-1); });
+  return node;
 }
 
 function steer(chart, frame, readout, { length, start, near, x, say, open }) {
