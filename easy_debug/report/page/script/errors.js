@@ -67,7 +67,9 @@ function errorChart(points) {
     x: (at) => at, say: (at) => describe(points[at]), open: (at) => select(addressOf(points[at])),
   });
   onSelection(node, ({ value }) => points.includes(value) && point(points.indexOf(value)));
-  return [legend(new Set(points.map((value) => (isTrouble(value.look) ? value.look : null)))), node];
+  const looks = [...new Set(points.map(({ look }) => look))].filter(isTrouble).sort((a, b) => SEVERITY[b] - SEVERITY[a]);
+  const key = (look) => (SHAPES[look] ? badge(look) : swatch(look, LOOKS[look][1]));
+  return [make("p", { class: "legend faint" }, looks.map(key), swatch("fine", "passed")), node];
 }
 
 // Of each module, the value that took the largest share of its tolerance.

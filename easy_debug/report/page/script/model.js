@@ -18,7 +18,6 @@ const isTrouble = (look) => SEVERITY[look] > SEVERITY.close;
 const isFault = (look) => SEVERITY[look] >= SEVERITY.wrong;
 const sign = (look) => make("span", { class: `sign ${look}`, role: "img", "aria-label": LOOKS[look][1] }, LOOKS[look][0]);
 const badge = (look) => make("span", { class: "badge" }, make("span", { class: `sign ${look}`, "aria-hidden": true }, LOOKS[look][0]), ` ${LOOKS[look][1]}`);
-const legend = (looks) => make("p", { class: "legend faint" }, Object.keys(LOOKS).filter((look) => looks.has(look)).reverse().map(badge));
 
 // JSON has no infinity, so a negative size stands for it.
 const sized = (number) => (number < 0 ? Infinity : number);
