@@ -75,6 +75,9 @@ class Conv(nn.Conv1d):
 
 @pytest.mark.parametrize("how", ["module", "function", "dump"])
 def test_cudnn_convolves_in_tf32_by_default(gpu, how):
+    if how == "dump":
+        needs_torch("2.5")  # A dump reads that from autograd's nodes.
+
     def job(rounds):
         model = Product(nn.functional.conv1d, (16, 4, 3), rounds)
         if how == "module":
@@ -234,6 +237,7 @@ def test_large_tensors_take_small_temporaries_and_few_kernels():
     assert summarised(1024, 128_256).peak < 128e6
     flat = summarised(202_000_000, is_first=False)
     assert flat.ops < 1200 and flat.peak < 200e6
+    needs_torch("2.5")
     assert summarised(4, 1024, 4096, is_first=False).ops == 3
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from launching import PROJECT, TIME_OUT, common_environment, python
+from recording import needs_torch
 
 import easy_debug as ed
 from easy_debug import config
@@ -42,9 +43,11 @@ def lines_not_in(output, excerpt):
     "page", [page for page in PAGES if blocks(page, "bash", "python")], ids=lambda page: page.name
 )
 def test_the_commands_and_code_of_a_page_run_and_print_what_it_shows(page):
-    for extra, user in (("pandas", "import pandas"), ("transformers", "trainer_job.py")):
-        if user in page.read_text():
+    for extra, users in (("pandas", "import pandas"), ("transformers", "trainer_job.py|pack_or_generate.py")):
+        if re.search(users, page.read_text()):
             pytest.importorskip(extra)
+    if "python distributed/gallery.py" in "".join(text for _, text in blocks(page, "bash")):
+        needs_torch("2.6")
     for folder in ("distributed", "examples"):
         Path(folder).symlink_to(PROJECT / folder)
     environment = common_environment() | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from recording import recording
+from recording import needs_torch, recording
 from torch import nn
 
 import easy_debug as ed
@@ -105,6 +105,8 @@ class Model(nn.Module):
         elif cache is None and not self.leaks:
             documents = (positions == 0).cumsum(1)
             allowed = allowed & (documents[:, :, None] == documents[:, None])
+        if not (self.additive or allowed.any(-1).all()):
+            needs_torch("2.5")  # Before it, attention gives NaN for a row that may look at nothing.
         return torch.where(allowed, 0.0, -1e9)[:, None] if self.additive else allowed[:, None]
 
     def forward(self, ids, mask=None, positions=None, labels=None, cache=None):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from launching import SCRIPTS, python, torchrun
-from recording import cli
+from recording import cli, needs_torch
 
 from easy_debug import EasyDebugError
 from easy_debug.easy_compare import compare_values, load_file
@@ -28,6 +28,7 @@ AS_SAFETENSORS = [
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
+    needs_torch("2.9")  # The script saves in ways that came with it.
     folder = tmp_path_factory.mktemp("rank_files")
     python(*torchrun(4), SCRIPTS / "rank_files.py", cwd=folder)
     return folder

@@ -96,7 +96,8 @@ def traced_line(skip_torch: bool = False) -> tuple[str, str, int]:
     try:
         frame = InstructionTranslator.current_tx().output.current_tx
         skipped = ("easy_debug", "torch") if skip_torch else ("easy_debug",)
-        while frame.parent and frame.f_globals.get("__name__", "").partition(".")[0] in skipped:
+        # In torch 2.4 the outermost frame has no such attribute.
+        while getattr(frame, "parent", None) and frame.f_globals.get("__name__", "").partition(".")[0] in skipped:
             frame = frame.parent
         return frame.f_code.co_name, frame.f_code.co_filename, frame.lineno
     except AttributeError:

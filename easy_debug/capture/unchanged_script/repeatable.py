@@ -67,7 +67,8 @@ def _change_torch(seeds: _Seeds) -> None:
     functional = torch.nn.functional
     for name in _DROPOUTS:
         setattr(functional, name, without_dropout.dropout)
-    functional.scaled_dot_product_attention = without_dropout.attention  # type: ignore[assignment]
+    attention = without_dropout.attention if torch.__version__ >= "2.5" else without_dropout.attention_before_gqa
+    functional.scaled_dot_product_attention = attention  # type: ignore[assignment]
     _replace(torch.nn.RNNBase, "__init__", _recurrent_without_dropout)
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.manual_seed(seeds.first)
