@@ -141,9 +141,7 @@ def test_a_gradient_is_held_to_the_sum_of_its_own_terms(precision, level, clippi
 
 @pytest.mark.parametrize("clipping", CLIPPINGS)
 @pytest.mark.parametrize("precision", ["bfloat16", "autocast"])
-def test_clipping_on_both_sides_is_no_wrong_scale(precision, clipping, request):
-    if torch.__version__ < "2.5" and (precision, clipping) == ("autocast", "by a value below most elements"):
-        request.applymarker(pytest.mark.xfail(reason="a known false alarm; see the limits in docs/tolerances.md"))
+def test_clipping_on_both_sides_is_no_wrong_scale(precision, clipping):
     twin = trained("twin", precision, parts=2, clip=CLIPPINGS[clipping])
     for other in (precision, "float32"):
         ed.compare_runs(twin, trained(other, other, clip=CLIPPINGS[clipping])).assert_ok()

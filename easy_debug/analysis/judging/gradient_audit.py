@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import statistics
 
 from easy_debug.analysis.findings.evidence import Test, Which
 from easy_debug.analysis.judging.computed import ROUNDINGS_OF_CLIPPING, Context
@@ -26,6 +27,7 @@ class GradientAudit:
 
     def __init__(self, sides: Sides):
         self._sides = sides
+        self._usual_shrinkage: dict[float, float] = {}
 
     @functools.cached_property
     def _terms(self) -> list[GradientTerms]:
@@ -34,10 +36,20 @@ class GradientAudit:
     def with_clipping(self, context: Context, name: str, facts: Facts) -> Context:
         """Add to a gradient's context that both sides clipped it by its own norm, or to one value."""
         context = context._replace(has_own_factor=all(terms.has_own_factor(name) for terms in self._terms))
+        shrinkage = self._shrinkage(name, facts.storage)
+        if facts.storage not in self._usual_shrinkage:
+            every = [self._shrinkage(each, facts.storage) for each in self._terms[0].names]
+            self._usual_shrinkage[facts.storage] = statistics.median(every or [1.0])
+        # Where its terms cancel, its neighbours stand for their size, and a clamp may have shortened only them.
+        lost = max(self._usual_shrinkage[facts.storage] / shrinkage, 1.0)
+        return context._replace(shrinkage=shrinkage, scale=context.scale * lost)
+
+    def _shrinkage(self, name: str, rounding: float) -> float:
+        """Return how many times as long a gradient was before both sides clamped it to one bound."""
         source, baseline = (terms.clamp(name) for terms in self._terms)
-        if source and baseline and math.isclose(source.bound, baseline.bound, rel_tol=facts.storage):
-            return context._replace(shrinkage=min(source.shrinkage, baseline.shrinkage))
-        return context
+        if source and baseline and math.isclose(source.bound, baseline.bound, rel_tol=rounding):
+            return max(min(source.shrinkage, baseline.shrinkage), 1.0)
+        return 1.0
 
     def hold(self, ruling: Ruling, name: str, measured: Measurement, facts: Facts) -> None:
         """Fail a gradient whose length differs because of a factor that it alone has, on one side."""

@@ -100,6 +100,10 @@ class GradientTerms:
             if site.role in (Role.GRAD, Role.LOCAL_GRAD):
                 (self._gradients if site.role is Role.GRAD else self._terms)[site.name] += stored.leaves
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._gradients)
+
     def _sampled(self, name: str) -> _Sampled | None:
         return _sample(self._gradients.get(name, []), self._terms.get(name, []))
 

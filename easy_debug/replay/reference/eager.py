@@ -12,8 +12,12 @@ from torch.utils import checkpoint
 
 from easy_debug.capture.runtime.patches import Patch
 
-# What `checkpoint(use_reentrant=False)` runs up to its function, and then to its end.
-NON_REENTRANT = "_checkpoint_without_reentrant_generator"
+# What `checkpoint(use_reentrant=False)` runs up to its function, and then to its end. Torch 2.14 calls the first.
+NON_REENTRANT = next(
+    name
+    for name in ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator")
+    if hasattr(checkpoint, name)
+)
 
 
 def _call_directly(original: Any, function: Callable[..., Any], preserve_generators: bool, *args: Any) -> Any:
