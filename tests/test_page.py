@@ -519,6 +519,7 @@ def test_the_page_carries_the_licence_of_its_library_and_the_text_for_no_script(
     report.write_html("report.html")
     page = Path("report.html").read_text()
     assert "Copyright (c) 2022 Leon Sorokin" in page and f"<noscript><pre>DIFFERENT  {FIRST}" in page
+    assert "loss = model(batch(step))" in page.partition("</noscript>")[0]
 
 
 def test_a_page_without_room_for_all_values_says_so_and_keeps_the_way_upstream(read, report, monkeypatch):

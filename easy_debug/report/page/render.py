@@ -12,11 +12,13 @@ from importlib import resources
 from easy_debug.analysis.findings.outcome import Outcome
 from easy_debug.report import text
 from easy_debug.report.page.contents import contents
+from easy_debug.report.page.plain import clean
 
 # In the order in which they run. They share one scope.
 _SCRIPTS = "dom model address plot grid picture panel errors step_map course layers names ranks findings main"
 # With the script and the styles, this keeps the page under 5 MB. A browser opens so many values in about a second.
 _MOST_BYTES, _MOST_VALUES = 4_700_000, 120_000
+_MOST_QUOTED = 50
 _UNPACK = """const packed = Uint8Array.from(atob(document.getElementById("data").textContent), (char) => char.charCodeAt(0));
 const data = await new Response(new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"))).json();"""
 
@@ -41,6 +43,13 @@ def _packed(outcome: Outcome, findings: text.Findings) -> str:
         most //= 2
 
 
+def _without_script(outcome: Outcome, findings: text.Findings) -> str:
+    """A preview may block scripts, and grep cannot read what is compressed."""
+    shown = (*(each for each in findings if not each.consequence), *text.suspicions(outcome))
+    quoted = dict.fromkeys(clean(f"{each.source}   {each.source_text}") for each in shown if each.source_text)
+    return "\n".join([text.render(outcome, findings), "", *list(quoted)[:_MOST_QUOTED]])
+
+
 def render(outcome: Outcome, findings: text.Findings) -> str:
     script = _script()
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -50,6 +59,6 @@ def render(outcome: Outcome, findings: text.Findings) -> str:
  content="default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'sha256-{digest}'">
 <link rel="icon" href="data:,"><title>Easy Debug: {text.lead_word(outcome)}</title>
 <style>{_asset("uplot/uPlot.min.css")}{_asset("page.css")}</style></head>
-<body><main></main><noscript><pre>{html.escape(text.render(outcome, findings))}</pre></noscript>
+<body><main></main><noscript><pre>{html.escape(_without_script(outcome, findings), quote=False)}</pre></noscript>
 <script type="text/plain" id="data">{_packed(outcome, findings)}</script><script>{script}</script></body></html>
 """
