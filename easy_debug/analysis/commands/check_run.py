@@ -99,7 +99,7 @@ class _Examination:
                 roles = rule.roles
                 rule.take(index, records if roles is ANY_ROLE else [r for r in records if r.role in roles])
         self.files.settle(self.outcome, run_tasks)
-        step.doubts = dict(self.files.damaged_names)
+        step.doubts = self.files.damaged_names
         self.outcome.charts.map.mark(number, self.files.damaged_ranks, State.UNJUDGED)
         step.matched = self.matcher.end_step(number, self.run.attempt_at(number).ranks)
         self.outcome.charts.map.mark(number, step.order.ranks, State.SOUND)

@@ -21,6 +21,7 @@ from easy_debug.analysis.timeline import stand_ins
 from easy_debug.analysis.timeline.order import ByRank, StepOrder, by_site
 from easy_debug.base.selection import Selection, selects, unpack_numbers
 from easy_debug.schema.collectives import Call
+from easy_debug.schema.events import SkippedStep
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Record, Site
 from easy_debug.schema.roles import Role
@@ -81,6 +82,11 @@ class Check:
         (call, _), options = next(iter(meeting.variants.values())), self.options
         is_on_rank = options.ranks is None or not self.ranks.isdisjoint(meeting.members)
         return is_on_rank and selects(options.steps, call.step) and options.wants(call.op)
+
+    @functools.cached_property
+    def skipped(self) -> set[int]:
+        """The steps whose update a loss scaler skipped."""
+        return {event.step for index in self.run.indexes for event in index.events(SkippedStep)}
 
     @functools.cached_property
     def collectives(self) -> Collectives:

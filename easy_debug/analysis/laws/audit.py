@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import structs
 
 from easy_debug.analysis.findings.training import OffFormula
 from easy_debug.analysis.judging.update_formulas import Given, Move, formula_of
@@ -100,9 +99,7 @@ def _row(process: ProcessStep, turn: Turn, after: Leaf) -> tuple[_Row, float | N
     """Return None unless all that the formula needs is there, finite, and laid out alike."""
     name = after.path
     gradient, state = plain_leaf(turn.gradients.get(name)), turn.states.get(name)
-    before = (
-        structs.replace(after, samples=after.before) if after.before else plain_leaf(process.weights.get(name))
-    )
+    before = process.before_update(after)
     if gradient is None or before is None or not len(slots(after)):
         return None
     counter, moments = None, []

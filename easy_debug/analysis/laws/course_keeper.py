@@ -8,11 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-from msgspec import structs
 
 from easy_debug.analysis.findings.course import Course
 from easy_debug.analysis.laws.audit import number_in
-from easy_debug.analysis.laws.process_step import ProcessStep, Turn, plain_leaf
+from easy_debug.analysis.laws.process_step import ProcessStep, Turn
 from easy_debug.analysis.laws.sampled import slots
 from easy_debug.base.errors import DamagedError
 from easy_debug.schema.layouts import FlatShard, Layout, MeshShard, Shard
@@ -56,11 +55,7 @@ def _sampled_update(process: ProcessStep, turn: Turn) -> Iterator[tuple[Leaf, fl
     """Yield each weight with estimates of the sums of squares of its move, and of itself before that."""
     befores, afters = [], []
     for after in (leaf for record in turn.updates for leaf in record.leaves if leaf.samples):
-        before = (
-            structs.replace(after, samples=after.before)
-            if after.before
-            else plain_leaf(process.weights.get(after.path))
-        )
+        before = process.before_update(after)
         if (
             before
             and len(slots(after))

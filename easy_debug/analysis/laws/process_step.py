@@ -120,6 +120,14 @@ class ProcessStep:
     def stored(self, record: Record) -> StoredRecord:
         return StoredRecord(structs.replace(record, step=self.number) if record.stands_in else record, self.index)
 
+    def before_update(self, after: Leaf) -> Leaf | None:
+        """Take a leaf of an update, and return one with the samples that the optimizer found."""
+        return (
+            structs.replace(after, samples=after.before)
+            if after.before
+            else plain_leaf(self.weights.get(after.path))
+        )
+
     def model_of(self, name: str) -> str:
         """Return the prefix of the model that has a parameter or a module. A first model's is empty."""
         prefixes = (record.name for record in self.inputs)

@@ -14,7 +14,7 @@ from easy_debug.analysis.timeline.nan_spread import Spread
 from easy_debug.analysis.timeline.order import ByRank, order_of
 from easy_debug.analysis.timeline.topology import topology
 from easy_debug.base.selection import name_numbers, name_ranks
-from easy_debug.schema.events import LossScale, SkippedStep
+from easy_debug.schema.events import LossScale
 from easy_debug.schema.leaf import Leaf
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
@@ -55,7 +55,6 @@ class NonFinite(CheckRule):
 
     def __init__(self, check: Check):
         super().__init__(check)
-        self._skipped = {event.step for index in check.run.indexes for event in index.events(SkippedStep)}
         # Of this step: the first harmful leaf on each rank, and all leaves that are not finite.
         self._harmful: dict[int, tuple[StoredRecord, Leaf]] = {}
         self._nonfinite: set[LeafName] = set()
@@ -95,9 +94,9 @@ class NonFinite(CheckRule):
         finding = self._first_not_silenced(step) if self._harmful and not self._is_done else None
         if finding is None:
             self._habitual |= self._nonfinite
-            if step.number not in self._skipped:
+            if step.number not in self.check.skipped:
                 self._forgive_overflow()
-        elif step.number in self._skipped:
+        elif step.number in self.check.skipped:
             self._overflow = self._overflow or finding
         else:
             if self._traced and not self._overflow and not self.options.ignores(self.code):
@@ -106,7 +105,7 @@ class NonFinite(CheckRule):
             self._overflow = None
             # The finding says of all these that they caught it, though some may have it only in an input.
             self._spread.reaches(self._harmful)
-        self._spread.end_step(self._harmful.keys(), is_skipped=step.number in self._skipped)
+        self._spread.end_step(self._harmful.keys(), is_skipped=step.number in self.check.skipped)
         self._traced = None
         self._harmful, self._nonfinite = {}, set()
 
@@ -138,7 +137,7 @@ class NonFinite(CheckRule):
         return self._trace(step, by_rank)
 
     def _trace(self, step: Step, by_rank: ByRank) -> Finding | None:
-        is_skipped = step.number in self._skipped
+        is_skipped = step.number in self.check.skipped
         births = {rank: op_origin(records, is_skipped) for rank, records in by_rank.items()}
         if not any(births.values()):
             births = {
@@ -183,12 +182,12 @@ class NonFinite(CheckRule):
 
     def finish(self) -> None:
         scales = [event.scale for event in self.check.run.indexes[0].events(LossScale)]
-        if self._skipped:
-            self.outcome.notes.append(f"the loss scaler skipped {name_numbers('step', self._skipped)}")
+        if self.check.skipped:
+            self.outcome.notes.append(f"the loss scaler skipped {name_numbers('step', self.check.skipped)}")
         if scales and scales[-1] is not None and scales[-1] < 1:
             self.warn(f"the loss scale has fallen to {scales[-1]:g}: the gradients overflow whatever the scale")
         overflow = self._overflow
-        if overflow is not None and sum(step >= overflow.position.step for step in self._skipped) > 1:
+        if overflow is not None and sum(step >= overflow.position.step for step in self.check.skipped) > 1:
             self._report_origin(overflow)
         else:
             self._forgive_overflow()

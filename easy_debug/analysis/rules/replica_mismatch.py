@@ -24,7 +24,6 @@ from easy_debug.analysis.matching.unused_weights import NEVER_USED, UnusedWeight
 from easy_debug.analysis.measuring import common_factor, difference_evidence
 from easy_debug.analysis.timeline.harm import is_spoilt
 from easy_debug.base.text import some, tensor_type
-from easy_debug.schema.events import SkippedStep
 from easy_debug.schema.leaf import Signature
 from easy_debug.schema.record import Record
 from easy_debug.schema.roles import Role
@@ -75,7 +74,6 @@ class ReplicaMismatch(CheckRule):
         self._scaling: RestOnlyScaled | None = None
         # Of this step: the leaves that a NaN or an infinity spoils, and whether it is a NaN.
         self._spoilt: dict[tuple[Role, Signature], bool] = {}
-        self._skipped = {event.step for index in check.run.indexes for event in index.events(SkippedStep)}
 
     def take(self, index: Index, records: list[Record]) -> None:
         for record in records:
@@ -143,7 +141,7 @@ class ReplicaMismatch(CheckRule):
         if doubt:
             value.state, value.note = State.UNJUDGED, doubt
         elif (spot.role, signature) in self._spoilt:
-            value.state = State.EXCUSED if spot.step in self._skipped else State.NONFINITE
+            value.state = State.EXCUSED if spot.step in self.check.skipped else State.NONFINITE
             value.note = "its replicas agree, on a NaN or an infinity"
             charts.map.mark(spot.step, itertools.chain(*group.ranks.values()), value.state, value)
         charts.values.add(value)

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 from easy_debug.base.text import escape, shorten
 
+_LONGEST_LINE = 500
 
-def clean(line: str | None, width: int = 500) -> str:
-    return escape(shorten(line or "", width))
+
+def clean(line: str | None) -> str:
+    return escape(shorten(line or "", _LONGEST_LINE))
 
 
 def size(number: float | None, digits: int = 2) -> float | None:

@@ -22,8 +22,9 @@ const unjudgedView = () => data.unjudged.length > 0
   && section("unjudged", "What could not be judged", list(data.unjudged, (line) => [sign("unjudged"), " ", line], 8));
 
 function laterView() {
-  const later = [...findings.filter((finding) => !finding.is_cause), ...values.filter((value) => value.look === "wrong" && !value.findings)];
-  const unlisted = data.total_findings - findings.length - (later.length - findings.filter((finding) => !finding.is_cause).length);
+  const withoutFinding = values.filter((value) => value.look === "wrong" && !value.findings);
+  const later = [...findings.filter((finding) => !finding.is_cause), ...withoutFinding];
+  const unlisted = data.total_findings - findings.length - withoutFinding.length;
   const line = (each) => (each.headline ? [findingLine(each), " ", make("span", { class: "faint" }, each.value && sizesOf(each.value))] : valueLine(each));
   return (later.length > 0 || unlisted > 0) && section("later", `Later ${data.is_one_run ? "findings" : "differences"} (${(later.length + Math.max(unlisted, 0)).toLocaleString("en")})`,
     make("div", { class: "scrolls" }, list(later, line, 200)), unlisted > 0 && faint(`The page has no room for ${unlisted.toLocaleString("en")} of them. --steps and --include make a page of fewer.`));
