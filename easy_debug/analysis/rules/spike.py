@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 from easy_debug.analysis.engine.check_rule import Check, Step
@@ -40,6 +40,23 @@ def _gradient_norms(process: ProcessStep) -> list[tuple[Record, float]]:
     return [(record, leaf.stats.norm or 0.0) for record in records for leaf in record.leaves]
 
 
+def _sizes_in(process: ProcessStep) -> Iterator[tuple[Hashable, float, Record]]:
+    for role in (Role.PARAM, Role.OUTPUT):
+        for record, size in process.measured(role):
+            yield (role, record.name, record.leaves[0].path), size, record
+    weights = () if process.is_partial else process.weights.values()
+    for record in (*weights, *process.inputs, *process.outputs):
+        for leaf in record.leaves:
+            if (norm := leaf.stats.norm) and "float" in leaf.dtype:
+                yield (record.role, record.name, leaf.path), norm / math.sqrt(leaf.size), record
+    if process.losses:
+        total = sum(leaf.stats.norm or 0.0 for record in process.losses for leaf in record.leaves)
+        yield (Role.LOSS, "loss", ""), total / (process.loss_scale or 1.0), process.losses[0]
+    if norms := _gradient_norms(process):
+        largest = max(norms, key=lambda each: each[1])[0]
+        yield _ALL_GRADIENTS, math.hypot(*(norm for _, norm in norms)), largest
+
+
 class Spike(LawRule):
     code = "spike"
     roles = frozenset({Role.PARAM, Role.OUTPUT, Role.LOSS, Role.GRAD})
@@ -61,26 +78,14 @@ class Spike(LawRule):
         self._sizes: dict[Hashable, float] = {}
         self._holders: dict[Hashable, tuple[ProcessStep, Record]] = {}
         self._weights: dict[Hashable, float] = {}
+        self._processes: list[ProcessStep] = []
 
     def observe(self, process: ProcessStep) -> None:
+        self._processes.append(process)
         sizes, holders = self._sizes, self._holders
-        for role in (Role.PARAM, Role.OUTPUT):
-            for record, size in process.measured(role):
-                if size > sizes.get(key := (role, record.name, record.leaves[0].path), 0.0):
-                    sizes[key], holders[key] = size, (process, record)
-        weights = () if process.is_partial else process.weights.values()
-        for record in (*weights, *process.inputs, *process.outputs):
-            for leaf in record.leaves:
-                if (norm := leaf.stats.norm) and "float" in leaf.dtype:
-                    key, size = (record.role, record.name, leaf.path), norm / math.sqrt(leaf.size)
-                    if size > sizes.get(key, 0.0):
-                        sizes[key], holders[key] = size, (process, record)
-        if process.losses:
-            total = sum(leaf.stats.norm or 0.0 for record in process.losses for leaf in record.leaves)
-            self._add((Role.LOSS, "loss", ""), total / (process.loss_scale or 1.0), process, process.losses[0])
-        if norms := _gradient_norms(process):
-            largest = max(norms, key=lambda each: each[1])[0]
-            self._add(_ALL_GRADIENTS, math.hypot(*(norm for _, norm in norms)), process, largest)
+        for key, size, record in _sizes_in(process):
+            if size > sizes.get(key, 0.0):
+                sizes[key], holders[key] = size, (process, record)
 
     def _add(self, key: Hashable, size: float, process: ProcessStep, record: Record) -> None:
         if size > self._sizes.get(key, 0.0):
@@ -97,8 +102,25 @@ class Spike(LawRule):
             return departure.exceeds(_MOVED_FACTOR) and departure.size > _MOVED_SHARE * self._weights[key.weight]
         return departure.exceeds(_LEAST_FACTOR)
 
+    def _ranks_that_left(
+        self, left: Mapping[Hashable, Departure], processes: list[ProcessStep]
+    ) -> dict[Hashable, list[int]]:
+        """Those nearer to the new size than to the old. A move is known only of the largest, and so of its replicas."""
+        least = {
+            key: self._weights[key.weight] if isinstance(key, _Moved) else math.sqrt(each.size * each.usual)
+            for key, each in left.items()
+        }
+        ranks: dict[Hashable, list[int]] = {key: [] for key in left}
+        for process in processes:
+            for own, size, _ in _sizes_in(process):
+                for key in (own, _Moved(own)):
+                    if size >= least.get(key, math.inf):
+                        ranks[key].append(process.index.rank)
+        return ranks
+
     def visit(self, step: Step) -> None:
         self._add_moves()
+        processes, self._processes = self._processes, []
         (sizes, holders), self._sizes, self._holders = (self._sizes, self._holders), {}, {}
         if not sizes:
             return
@@ -119,7 +141,8 @@ class Spike(LawRule):
         shown = next((key for key in left if stored[key].record.role is Role.LOSS), spikes[0])
         evidence: list[Evidence] = [_leap(key, stored[key], left[key]) for key in dict.fromkeys([shown, order[0]])]
         evidence += self._changes.before(stored[order[0]])
-        self.tell([Breach(stored[key], evidence) for key in order], step)
+        ranks = self._ranks_that_left(left, processes)
+        self.tell([Breach(stored[key], evidence, ranks=ranks[key]) for key in order], step)
 
 
 def _leap(key: Hashable, stored: StoredRecord, departure: Departure) -> facts.Leap:

@@ -28,3 +28,15 @@ def test_the_first_tensor_is_named_with_what_changed(disturbance, name, step, ca
 
 def test_a_steady_run_is_quiet():
     assert_passes(Disturbed(steps=60).check(), "spike")
+
+
+@pytest.mark.parametrize("ranks", [[1], [0, 2], [0, 1, 2]])
+def test_each_rank_that_leaps_is_named_and_no_other(ranks):
+    class OnSomeRanks(Loop):
+        steps, world = 15, 3
+
+        def batch(self, step, micro=0):
+            return super().batch(step) * (100 if step == 14 and self.rank in ranks else 1)
+
+    (spike,) = (each for each in OnSomeRanks().check().suspicions if each.code == "spike")
+    assert (spike.step, list(spike.ranks)) == (14, ranks)
