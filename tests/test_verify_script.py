@@ -60,6 +60,12 @@ def test_the_script_is_stopped_before_it_saves_anything_and_its_output_is_kept_a
     assert list(Path("elsewhere").iterdir()) == [] and Path("page.html").exists()
 
 
+def test_html_after_the_script_is_the_scripts_and_the_report_says_so():
+    ran = verify(Job().record(), reference(), "--html", "page.html")
+    assert ran.returncode == 0 and "warning: no page was written: --html stands after the script" in ran.stdout
+    assert "from Python ['--html', 'page.html']" in ran.stderr and not Path("page.html").exists()
+
+
 def test_another_model_gets_the_first_names_that_differ():
     ran = verify(Job().record(), reference(depth=4))
     assert ran.returncode == 2 and "3.norm.weight [16] is only in the reference" in ran.stderr.splitlines()[-1]

@@ -48,14 +48,12 @@ def _verify(
         from easy_debug.replay.verification import verify
 
         os.chdir(home)
-        return show(
-            Report(
-                verify(request, {str(at): model for at, model in enumerate(models)}, optimizers),
-                arguments.detailed,
-            ),
-            arguments,
-            output,
-        )
+        outcome = verify(request, {str(at): model for at, model in enumerate(models)}, optimizers)
+        if not arguments.html and any(word.partition("=")[0] == "--html" for word in arguments.script):
+            outcome.warn(
+                "no page was written: --html stands after the script, which gets it. Put it before the run."
+            )
+        return show(Report(outcome, arguments.detailed), arguments, output)
 
     return _answer(output, arguments, action)
 
