@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from launching import finished, python, script, started, torchrun, until
-from recording import cli, mlp, recording, train
+from recording import cli, mlp, numbers, recording, train
 from training import Loop, said
 
 import easy_debug as ed
@@ -200,3 +200,16 @@ def test_ranks_that_disagree_on_a_gradient_are_told_what_it_holds():
     assert "[unreduced-gradient]\n  on rank 0 it holds only what rank 0 made in backward pass 1 of 2" in str(
         report
     )
+
+
+def test_only_a_pass_on_several_ranks_points_to_verify():
+    class Replicas(Loop):
+        world = 2
+
+        def batch(self, step, micro=0):
+            return numbers(6, 8, seed=step)
+
+    passed = Replicas().check()
+    assert passed.ok and "easy-debug verify RUN SCRIPT" in str(passed)
+    for report in (Loop().check(), Replicas(clear=lambda step: None).check()):
+        assert "easy-debug verify" not in str(report)

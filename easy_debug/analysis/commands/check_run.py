@@ -31,7 +31,7 @@ from easy_debug.base.progress import progress
 from easy_debug.base.selection import Selection, name_numbers, name_ranks, selects
 from easy_debug.base.text import count, some
 from easy_debug.schema.record import Record
-from easy_debug.schema.roles import place
+from easy_debug.schema.roles import Role, place
 from easy_debug.store.runs import lost_files
 from easy_debug.store.runs.index import Index
 from easy_debug.store.runs.locate import local_names
@@ -177,6 +177,13 @@ class _Examination:
                     f"step {step} was not finite; replay it: {verify_command(self.run, step)}"
                 )
 
+    def _point_to_verify(self) -> None:
+        """Ranks that all compute a wrong module keep every law, so a pass must not end the search."""
+        if self.outcome.has_many_ranks and Role.OUTPUT in self.check.roles and not self.outcome.findings:
+            self.outcome.notes.append(
+                "whether each module computes what it does in one process is for `easy-debug verify RUN SCRIPT` to say"
+            )
+
     def finish(self) -> Outcome:
         run, options, outcome = self.run, self.options, self.outcome
         if sharded := self.matcher.undeclared.sharded:
@@ -198,6 +205,7 @@ class _Examination:
             outcome.updates_with_factor = ledger.factor.count, ledger.judged_updates
             self._report_collectives()
             self._report_kept_step()
+            self._point_to_verify()
         registry.report_filters(options, outcome)
         self.emptiness.report(outcome)
         outcome.notes += self.coverage.notes()
