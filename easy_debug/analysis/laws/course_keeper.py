@@ -82,6 +82,9 @@ class CourseKeeper:
         self._constant: dict[str, float] = {}
         # Each weight's sum of squares and its number of elements, as they were last sampled.
         self._weights: dict[str, tuple[float, int]] = {}
+        # The parameters with a gradient that no rank's optimizer was given. A light step has their norms among the rest.
+        self._unheld: set[str] = set()
+        self._held: set[str] = set()
         self._begin_step()
 
     def _begin_step(self) -> None:
@@ -89,6 +92,9 @@ class CourseKeeper:
         self._losses: list[float] = []
         # Replicas of a gradient, or of a shard of it, have the very same norm, and so count once.
         self._norms: dict[str, set[float]] = defaultdict(set)
+        # Where replicas have come apart, one rank speaks for all: the norm of all its gradients, and of this one.
+        self._of_largest: dict[str, tuple[float, float]] = {}
+        self._rates: dict[str, set[float]] = defaultdict(set)
         self._moved, self._moved_elements = 0.0, 0
         self._stages: set[int | None] = set()
 
@@ -98,20 +104,27 @@ class CourseKeeper:
         for record in gradients:
             if record.leaves and record.name not in self._norms:
                 self._is_shard[record.name] = _is_cut(record.layout_of(record.leaves[0]))
+        held = {name for turn in process.turns.values() for name in turn.gradients}
+        self._held |= held
+        self._unheld -= held
+        self._unheld.update(record.name for record in process.other_gradients if record.name not in self._held)
         if process.is_partial:
-            self._take_norms(process, is_skipped=len(turns) < len(process.turns))
+            self._take_norms(self._take_light_sizes(process, is_skipped=len(turns) < len(process.turns)))
         else:
-            self._take_gradients(gradients)
+            self._take_norms(self._take_gradients(gradients))
+            self._take_sizes(Role.GRAD, [each for each in process.other_gradients if each.name in self._unheld])
             self._take_sizes(Role.OUTPUT, process.outputs)
             self._take_sizes(Role.PARAM, process.weights.values())
         self._take_sizes(Role.DUMP, [record for record in records if record.role is Role.DUMP])
         if (loss := _loss(process)) is not None:
             self._losses.append(loss)
+        for turn in turns:
+            self._take_rates(turn)
         # One rank of each stage gives an estimate, and decoding samples is slow.
         if turns and process.index.facts.stage not in self._stages:
             self._stages.add(process.index.facts.stage)
             for turn in turns:
-                self._take_turn(process, turn)
+                self._take_update(process, turn)
 
     def _take_sizes(self, role: Role, records: Iterable[Record]) -> None:
         sizes = self._sizes[role]
@@ -123,16 +136,20 @@ class CourseKeeper:
                 if size is not None and size > sizes.get(record.name, -1.0):
                     sizes[record.name] = size
 
-    def _take_gradients(self, records: list[Record]) -> None:
-        sizes = self._sizes[Role.GRAD]
+    def _take_gradients(self, records: list[Record]) -> dict[str, float]:
+        """Return their norms."""
+        sizes, norms = self._sizes[Role.GRAD], {}
         for record in records:
             name = record.name
             for leaf in record.leaves:
                 if (size := _size(leaf)) is not None:
                     sizes[name] = max(size, sizes.get(name, 0.0))
-                    self._norms[name].add(size * math.sqrt(leaf.size))
+                    norms[name] = size * math.sqrt(leaf.size)
+        return norms
 
-    def _take_norms(self, process: ProcessStep, is_skipped: bool) -> None:
+    def _take_light_sizes(self, process: ProcessStep, is_skipped: bool) -> dict[str, float]:
+        """Return the norms of the gradients."""
+        norms = {}
         for column, size in zip(process.index.columns, () if process.sizes is None else process.sizes.tolist()):
             role, name = column.role, column.name
             is_masked = size == math.inf and column.may_be_masked
@@ -146,18 +163,28 @@ class CourseKeeper:
                 continue
             size = size if size == size else math.inf
             if role is Role.GRAD:
-                self._norms[name].add(size * math.sqrt(math.prod(column.shape)))
+                norms[name] = size * math.sqrt(math.prod(column.shape))
             elif name in self._constant and math.isclose(size, self._constant[name], rel_tol=1e-4):
                 size = 0.0
             if size > self._sizes[role].get(name, -1.0):
                 self._sizes[role][name] = size
+        return {name: norm for name, norm in norms.items() if name not in self._unheld}
 
-    def _take_turn(self, process: ProcessStep, turn: Turn) -> None:
+    def _take_norms(self, norms: dict[str, float]) -> None:
+        total = math.hypot(*norms.values())
+        for name, norm in norms.items():
+            self._norms[name].add(norm)
+            if name not in self._of_largest or total > self._of_largest[name][0]:
+                self._of_largest[name] = total, norm
+
+    def _take_rates(self, turn: Turn) -> None:
         for leaf in turn.settings.leaves if turn.settings else ():
             group, _, setting = leaf.path.rpartition(".")
             if setting == "lr" and (rate := number_in(leaf)) is not None:
                 of_optimizer = f" of optimizer {turn.optimizer}" if turn.optimizer else ""
-                self.course.add_point(self._at, "rate", rate, f"group {group}{of_optimizer}")
+                self._rates[f"group {group}{of_optimizer}"].add(rate)
+
+    def _take_update(self, process: ProcessStep, turn: Turn) -> None:
         with contextlib.suppress(DamagedError):  # The curve has a gap, and the laws say why.
             for leaf, moved, weighed in _sampled_update(process, turn):
                 self._weights[leaf.path] = weighed, leaf.size
@@ -176,9 +203,14 @@ class CourseKeeper:
             course.add_point(at, "loss", sum(self._losses) / len(self._losses))
         if self._norms and all(len(own) == 1 or name in self._is_shard for name, own in self._norms.items()):
             norms = (
-                math.hypot(*own) if self._is_shard.get(name) else max(own) for name, own in self._norms.items()
+                math.hypot(*own) if self._is_shard.get(name) else self._of_largest[name][1]
+                for name, own in self._norms.items()
             )
             course.add_point(at, "gradient", math.hypot(*norms))
+        for which, rates in self._rates.items():
+            course.add_point(at, "rate", max(rates), which)
+            if len(rates) > 1:
+                course.add_point(at, "rate", min(rates), f"{which}, the lowest of the ranks")
         if (share := self._update_share()) is not None:
             course.add_point(at, "update", share)
         for role, sizes in self._sizes.items():

@@ -2,8 +2,8 @@
 
 const CURVES = {
   loss: ["Loss", "What backward() was called on: the sum over a step's passes and the mean over the ranks, without a loss scale."],
-  gradient: ["Norm of the gradient", "As the optimizer was given it, so after any clipping. Shards are added up where their layout is known."],
-  rate: ["Learning rate", "Of each of the optimizer's groups."],
+  gradient: ["Norm of the gradient", "As the optimizer was given it, so after any clipping. Shards are added up where their layout is known. Of replicas that differ, it is the rank with the largest."],
+  rate: ["Learning rate", "Of each of the optimizer's groups. Where ranks differ, it has the highest and the lowest."],
   update: ["Update's share of the weights", "An estimate from sampled elements. At level auto, the weights whose turn it is stand for all."],
 };
 const STROKES = ["fine", "ink", "suspect", "unjudged"];
