@@ -17,7 +17,7 @@ from training import Loop
 import easy_debug as ed
 from easy_debug import easy_dump
 from easy_debug.report.page import render
-from easy_debug.schema.layouts import Shard
+from easy_debug.schema.layouts import Replicated, Shard
 
 MARKUP = "</script><b>x</b>"
 pytestmark = pytest.mark.xdist_group("browser")
@@ -193,6 +193,13 @@ def test_each_rank_is_shown_where_and_when_it_caught_an_infinity(read):
     assert reader.read_cell("#map", 1, 1).endswith("nothing found")
     assert reader.read_cell("#map", 1, 3) == "step 3, rank 1: param w at step 3: NaN or infinity"
     assert reader.colour_of_cell("#map", 1, 3) != reader.colour_of_cell("#map", 3, 3)
+
+
+def test_a_value_of_some_ranks_leads_to_that_of_the_others(read):
+    reader = read(ed.check(build("run", spreading, world=4, steps=4)), "#name=w&phase=grad&step=1")
+    assert reader.facts["Ranks"] == "2" and reader.text("#other-ranks li") == "✕ rank 0: NaN or infinity"
+    reader.page.click("#other-ranks a")
+    assert reader.facts["Ranks"] == "0"
 
 
 def test_replicas_or_runs_that_agree_on_a_nan_are_not_called_equal(read):
@@ -432,6 +439,68 @@ def test_the_norm_of_the_gradient_adds_shards_and_counts_replicas_once(read, lay
     assert read(ed.check(build("run", step, world=2, steps=2))).curve("#gradient") == ["5", "5"]
 
 
+def test_the_norm_of_the_gradient_is_one_ranks_where_replicas_differ(read):
+    def step(process):
+        for name, sizes in {"a": (3, 1), "b": (4, 4.5)}.items():
+            process.record("grad", name, np.full(1, sizes[process.rank], np.float32), optimizer=0)
+
+    assert read(ed.check(build("run", step, world=2, steps=2))).curve("#gradient") == ["5", "5"]
+
+
+def test_a_gradient_that_no_optimizer_holds_is_on_the_map_and_not_in_the_norm(read):
+    class HalfHeld(Loop):
+        steps, level, norms = 12, "auto", []
+
+        def make_optimizer(self):
+            return torch.optim.Adam(self.weights[2:])
+
+        def between(self, step):
+            self.norms.append(math.hypot(*(weight.grad.norm() for weight in self.weights[2:])))
+
+    reader = read(HalfHeld().check())
+    assert list(map(float, reader.curve("#gradient"))) == pytest.approx(HalfHeld.norms, rel=1e-3)
+    reader.page.select_option("#layers select", "gradients")
+    reader.page.fill("#layers input", "0.bias")
+    assert "its median" in reader.read_cell("#layers", 0, 0)
+    assert reader.text("#tree a[href='#name=0.bias']") == "! bias"
+
+
+def test_a_gradient_that_only_another_ranks_optimizer_holds_is_in_the_norm(read):
+    class Divided(Measured):
+        steps, world, level = 6, 2, "auto"
+
+        def make_optimizer(self):
+            super().make_optimizer()
+            return torch.optim.Adam(self.weights[self.rank :: 2], 0.0)
+
+        def batch(self, step, micro=0):
+            return numbers(6, 8, seed=10 * step + micro)
+
+        def update(self, step):
+            self.logged["gradient"].append(math.hypot(*(weight.grad.norm() for weight in self.weights)))
+            self.optimizer.step()
+
+        def clear(self, step):
+            self.model.zero_grad()
+
+    loop = Divided()
+    drawn = read(loop.check()).curve("#gradient")
+    assert list(map(float, drawn)) == pytest.approx(loop.logged["gradient"], rel=1e-3)
+
+
+def test_the_rate_is_drawn_for_both_ends_where_ranks_differ(read):
+    class Lowered(Loop):
+        steps, world = 2, 3
+
+        def before(self, step):
+            self.optimizer.param_groups[0]["lr"] = 0.001 if (step, self.rank) == (1, 1) else 0.01
+
+    assert read(Lowered().check()).curve("#rate") == [
+        "0.01 (group 0)",
+        "0.01 (group 0), 0.001 (group 0, the lowest of the ranks)",
+    ]
+
+
 class Eventful(Loop):
     steps, level = 40, "auto"
 
@@ -467,6 +536,25 @@ def test_a_law_is_marked_at_each_step_that_breaks_it_and_the_checks_are_listed(r
     assert reader.read_cell("#map", 0, 3).endswith("later finding")
     assert [code for code, _ in reader.rows("#checks .failed")] == ["stale-gradient"]
     assert ["spike", "too few steps"] in reader.rows("#checks .skipped")
+
+
+def test_each_parameter_that_breaks_a_law_is_marked_and_not_only_the_first(read):
+    reader = read(Loop(clear=lambda step: None).check(), "#name=0.bias&phase=grad&step=1")
+    assert reader.facts["Note"] == "stale-gradient again, as in grad of 0.weight"
+    reader.page.fill("#filter", "0.bias")
+    assert [(step, result) for step, _, result in reader.rows("#match")] == [
+        ("1", "△ later finding"),
+        ("2", "△ later finding"),
+    ]
+
+
+def test_a_check_does_not_call_a_name_equal_for_the_part_of_it_that_has_replicas(read):
+    def step(process):
+        process.record("param", "w", values(4, seed=process.rank), layout=Shard(dim=0))
+        process.record("optimizer_state", "w", np.ones((), np.float32), layout=Replicated())
+
+    reader = read(ed.check(build("run", step, world=2)))
+    assert reader.text("#tree a[href='#name=w']") == "○ w"
 
 
 def test_verify_shows_each_modules_own_error(read):

@@ -34,9 +34,12 @@ class Breach(NamedTuple):
     position: Position | None = None
 
 
-def _ranks_of_first(breaches: list[Breach]) -> list[int]:
-    alike = (each for each in breaches if each.stored.record.name == breaches[0].stored.record.name)
-    return sorted({rank for each in alike for rank in each.ranks or [each.stored.rank]})
+def _by_name(breaches: list[Breach]) -> dict[str, tuple[Breach, set[int]]]:
+    """Return the first of each name, with all the ranks that have one."""
+    found: dict[str, tuple[Breach, set[int]]] = {}
+    for each in breaches:
+        found.setdefault(each.stored.record.name, (each, set()))[1].update(each.ranks or [each.stored.rank])
+    return found
 
 
 class LawRule(CheckRule):
@@ -90,28 +93,31 @@ class LawRule(CheckRule):
                 self._tell_alike(alike, step, is_certain, is_heard=bool(heard))
 
     def _tell_alike(self, breaches: list[Breach], step: Step | None, is_certain: bool, is_heard: bool) -> None:
-        number = breaches[0].stored.record.step
+        number, named = breaches[0].stored.record.step, _by_name(breaches)
+        state = State.WRONG if is_certain or self.options.strict else State.SUSPECT
         if is_heard and is_certain in self._extents:
             last, extent = self._extents[is_certain]
             extent.later_steps += number > last
             self._extents[is_certain] = number, extent
-            again = self._finding_of(breaches[0], _ranks_of_first(breaches), None)
-            self.ranking.show_again(again, State.WRONG if is_certain or self.options.strict else State.SUSPECT)
+            for each in named.values():
+                self.ranking.show_again(self._finding_of(*each, None), state)
             return
-        names = list(dict.fromkeys(each.stored.record.name for each in breaches))
-        finding, extent = self._finding_of(breaches[0], _ranks_of_first(breaches), step), Extent(names, self.noun)
+        first, *others = named.values()
+        finding, extent = self._finding_of(*first, step), Extent(list(named), self.noun)
         finding.evidence.append(extent)
         if self.report(finding) if is_certain else self.suspect(finding):
             self._extents[is_certain] = number, extent
+            for each in others:
+                self.ranking.show_again(self._finding_of(*each, None), state, f"in {finding.place}")
 
-    def _finding_of(self, breach: Breach, ranks: list[int], step: Step | None) -> Finding:
+    def _finding_of(self, breach: Breach, ranks: set[int], step: Step | None) -> Finding:
         record = breach.stored.record
         # Once the step's order is gone, a record goes with its part of the step.
         moment = Moment.AFTER_RECORDS if record.role.traits.part is StepPart.UPDATE else Moment.RECORDS
         position = step.position_of(breach.stored) if step else Position.at(record.step, 0, moment)
         position = (breach.position or position).demoted(self.tier)
         role = self.role_of_gradients if record.role is Role.GRAD else record.role
-        finding = self._finding(position, Site(role, record.name), "", ranks)
+        finding = self._finding(position, Site(role, record.name), "", list(ranks))
         finding.source, finding.source_text = record.source, breach.stored.source_text
         finding.type_name = breach.stored.type_name(record.leaves[0]) if len(record.leaves) == 1 else ""
         finding.cause, finding.evidence = self.cause, list(breach.evidence)

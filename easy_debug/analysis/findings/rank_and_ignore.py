@@ -61,12 +61,10 @@ class Ranking:
         self._suspicions.append(finding)
         return True
 
-    def show_again(self, finding: Finding, state: State) -> None:
-        """Take what the report only counts, or says once. On the page its step must not look sound."""
+    def show_again(self, finding: Finding, state: State, where: str = "in an earlier step") -> None:
+        """Take what the report only counts, or says once. On the page it must not look sound."""
         is_silenced = self._options.ignores(finding.code, finding.site.name, finding.leaf)
-        self._show(
-            finding, State.EXCUSED if is_silenced else state
-        ).note = f"{finding.code} again, as in an earlier step"
+        self._show(finding, State.EXCUSED if is_silenced else state).note = f"{finding.code} again, as {where}"
 
     def adopt(self, finding: Finding, is_suspicion: bool = False) -> None:
         """Take a finding of another outcome, whose page is not this one."""

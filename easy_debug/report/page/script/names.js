@@ -33,8 +33,10 @@ const FAULTY = values.some(({ look }) => look === "nonfinite") ? (findings.lengt
 function nameLine(entry, text = entry.name || ROOT) {
   const own = ownValues(entry);
   const worst = worstOf(own);
+  // A check compares only replicas, which may be no more than a counter beside a sharded weight.
+  const look = data.is_one_run && worst?.look === "equal" ? "sound" : worst?.look;
   const inside = entry.faults - own.filter((value) => isFault(value.look)).length;
-  return link({ name: entry.name }, worst && [sign(worst.look), " "], make("span", { class: "mono" }, text),
+  return link({ name: entry.name }, worst && [sign(look), " "], make("span", { class: "mono" }, text),
     make("span", { class: "faint" }, worst?.error > 0 && ` ${worst.tensor.role.phase} ${figure(worst.error)}`, inside > 0 && ` · ${inside.toLocaleString("en")} ${FAULTY} inside`));
 }
 
@@ -106,7 +108,7 @@ function namesView() {
   only.addEventListener("change", draw);
   draw();
   return section("names", "Modules and names",
-    faint("Each has the worst of its own values. ", data.is_one_run && "In a check, equal means that its replicas hold the same bits."),
+    faint("Each has the worst of its own values. ", data.is_one_run && "In a check, a value is equal if its replicas hold the same bits."),
     make("p", { class: "controls" }, input, names.get("").faults > 0 && make("label", {}, only, ` only where something is ${FAULTY}`)),
     data.unlisted_values > 0 && faint(`The page has no room for ${count(data.unlisted_values, "more value")}. --include and --steps make a page of fewer.`),
     tree);

@@ -50,6 +50,13 @@ function lineage(value) {
   ];
 }
 
+// A tensor may have several values in one step, each of some ranks.
+function otherRanks(value) {
+  const others = value.tensor.values.filter((each) => each.step === value.step && textOf(each, "ranks") !== textOf(value, "ranks"));
+  const line = (each) => valueLine(each, `${nameRanks(textOf(each, "ranks"))}: ${LOOKS[each.look][1]}`);
+  return others.length > 0 && make("div", { id: "other-ranks" }, make("h3", {}, "The same tensor on other ranks"), list(others, line, 8));
+}
+
 function valuePanel(value, chosen = value.findings?.[0]) {
   const { tensor } = value;
   const [ranks, wrong] = [textOf(value, "ranks"), chosen?.ranks ?? textOf(value, "wrong_ranks")];
@@ -74,7 +81,7 @@ function valuePanel(value, chosen = value.findings?.[0]) {
     ]),
     countOf(value) > 1 && faint(`It is the worst of ${count(countOf(value), "value")} of this tensor in neighbouring steps or calls. The page has only this one.`),
     chosen && findingParts(chosen),
-    lineage(value),
+    otherRanks(value), lineage(value),
     chosen && [pictures(chosen), ruleLine(chosen)],
     others.length > 0 && [make("h3", {}, "Also found here"), list(others, findingLine)],
   ];
@@ -98,6 +105,7 @@ function stepPanel(step) {
   if (!own.length && !found.length && !data.map?.steps.includes(step) && !measures.length) return null;
   return [
     title(null, `Step ${step}`), facts(measures),
+    !own.length && !found.length && measures.every(([, text]) => !text) && faint("The page has no figure of this step, as of an evaluation after the last update."),
     found.length > 0 && [make("h3", {}, "Findings and suspicions"), list(found, findingLine, 12)],
     rest.length > 0 && [make("h3", {}, "Values"), list(rest, line, 20)],
     data.is_thinned && faint("The page has only the worst value of each tensor in neighbouring steps, so this step may have more."),
