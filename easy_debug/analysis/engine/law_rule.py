@@ -34,12 +34,13 @@ class Breach(NamedTuple):
     position: Position | None = None
 
 
-def _by_name(breaches: list[Breach]) -> dict[str, tuple[Breach, set[int]]]:
-    """Return the first of each name, with all the ranks that have one."""
-    found: dict[str, tuple[Breach, set[int]]] = {}
+def _by_tensor(breaches: list[Breach]) -> list[tuple[Breach, set[int]]]:
+    """Return the first of each tensor, with all the ranks that have one."""
+    found: dict[tuple[Role, str], tuple[Breach, set[int]]] = {}
     for each in breaches:
-        found.setdefault(each.stored.record.name, (each, set()))[1].update(each.ranks or [each.stored.rank])
-    return found
+        key = each.stored.record.role, each.stored.record.name
+        found.setdefault(key, (each, set()))[1].update(each.ranks or [each.stored.rank])
+    return list(found.values())
 
 
 class LawRule(CheckRule):
@@ -62,7 +63,7 @@ class LawRule(CheckRule):
         super().__init__(check)
         self.has_judged = False
         # Of what was reported as a finding, and as a suspicion.
-        self._extents: dict[bool, tuple[int, Extent]] = {}
+        self._extents: dict[bool, tuple[int, Extent, Finding]] = {}
 
     def observe(self, process: ProcessStep) -> None:
         """Called with each process's part of a step, before `visit`."""
@@ -93,22 +94,21 @@ class LawRule(CheckRule):
                 self._tell_alike(alike, step, is_certain, is_heard=bool(heard))
 
     def _tell_alike(self, breaches: list[Breach], step: Step | None, is_certain: bool, is_heard: bool) -> None:
-        number, named = breaches[0].stored.record.step, _by_name(breaches)
-        state = State.WRONG if is_certain or self.options.strict else State.SUSPECT
+        number, unshown = breaches[0].stored.record.step, _by_tensor(breaches)
         if is_heard and is_certain in self._extents:
-            last, extent = self._extents[is_certain]
+            last, extent, finding = self._extents[is_certain]
             extent.later_steps += number > last
-            self._extents[is_certain] = number, extent
-            for each in named.values():
-                self.ranking.show_again(self._finding_of(*each, None), state)
-            return
-        first, *others = named.values()
-        finding, extent = self._finding_of(*first, step), Extent(list(named), self.noun)
-        finding.evidence.append(extent)
-        if self.report(finding) if is_certain else self.suspect(finding):
-            self._extents[is_certain] = number, extent
-            for each in others:
-                self.ranking.show_again(self._finding_of(*each, None), state, f"in {finding.place}")
+        else:
+            names = list(dict.fromkeys(each.stored.record.name for each in breaches))
+            finding, extent = self._finding_of(*unshown.pop(0), step), Extent(names, self.noun)
+            finding.evidence.append(extent)
+            if not (self.report(finding) if is_certain else self.suspect(finding)):
+                return
+        self._extents[is_certain] = number, extent, finding
+        state = State.WRONG if is_certain or self.options.strict else State.SUSPECT
+        where = f"in {finding.place} at step {finding.step}"
+        for each in unshown:
+            self.ranking.show_again(self._finding_of(*each, None), state, where)
 
     def _finding_of(self, breach: Breach, ranks: set[int], step: Step | None) -> Finding:
         record = breach.stored.record

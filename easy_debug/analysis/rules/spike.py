@@ -114,7 +114,7 @@ class Spike(LawRule):
         for process in processes:
             for own, size, _ in _sizes_in(process):
                 for key in (own, _Moved(own)):
-                    if size >= least.get(key, math.inf):
+                    if key in least and size >= least[key]:
                         ranks[key].append(process.index.rank)
         return ranks
 

@@ -1,5 +1,8 @@
 import pytest
+from building import build, values
 from training import Loop, assert_passes, said
+
+import easy_debug as ed
 
 
 class Disturbed(Loop):
@@ -40,3 +43,15 @@ def test_each_rank_that_leaps_is_named_and_no_other(ranks):
 
     (spike,) = (each for each in OnSomeRanks().check().suspicions if each.code == "spike")
     assert (spike.step, list(spike.ranks)) == (14, ranks)
+
+
+def test_a_weight_is_not_said_to_leap_on_the_ranks_where_only_its_gradient_does():
+    def step(process):
+        leap = 30 if process.step == 14 else 1
+        process.record("param", "w", values(4) * (leap if process.rank == 2 else 1))
+        process.record("grad", "w", values(4) * leap, optimizer=0)
+
+    (spike,) = (
+        each for each in ed.check(build("run", step, world=4, steps=15)).suspicions if each.code == "spike"
+    )
+    assert (spike.phase, list(spike.ranks)) == ("param", [2])
