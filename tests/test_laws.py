@@ -211,5 +211,7 @@ def test_only_a_pass_on_several_ranks_points_to_verify():
 
     passed = Replicas().check()
     assert passed.ok and "easy-debug verify RUN SCRIPT" in str(passed)
-    for report in (Loop().check(), Replicas(clear=lambda step: None).check()):
+    lacking = Replicas().record()
+    shutil.rmtree(lacking / "rank_00001")
+    for report in (Loop().check(), Replicas(clear=lambda step: None).check(), ed.check(lacking)):
         assert "easy-debug verify" not in str(report)

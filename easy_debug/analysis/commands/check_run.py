@@ -179,7 +179,8 @@ class _Examination:
 
     def _point_to_verify(self) -> None:
         """Ranks that all compute a wrong module keep every law, so a pass must not end the search."""
-        if self.outcome.has_many_ranks and Role.OUTPUT in self.check.roles and not self.outcome.findings:
+        is_pass = self.everything and not (self.outcome.findings or self.outcome.unjudged)
+        if is_pass and self.outcome.has_many_ranks and Role.OUTPUT in self.check.roles:
             self.outcome.notes.append(
                 "whether each module computes what it does in one process is for `easy-debug verify RUN SCRIPT` to say"
             )
@@ -205,7 +206,6 @@ class _Examination:
             outcome.updates_with_factor = ledger.factor.count, ledger.judged_updates
             self._report_collectives()
             self._report_kept_step()
-            self._point_to_verify()
         registry.report_filters(options, outcome)
         self.emptiness.report(outcome)
         outcome.notes += self.coverage.notes()
@@ -214,6 +214,7 @@ class _Examination:
             outcome.warn(line)
         self._report_absent_ranks()
         self._report_ends(ends)
+        self._point_to_verify()
         if self.everything and not outcome.compared:
             # One process has no replicas, but its values were verified and searched for NaNs.
             outcome.compared = outcome.inspected
