@@ -488,6 +488,31 @@ def test_a_gradient_that_only_another_ranks_optimizer_holds_is_in_the_norm(read)
     assert list(map(float, drawn)) == pytest.approx(loop.logged["gradient"], rel=1e-3)
 
 
+def test_a_parameter_that_joins_the_optimizer_is_in_the_norm_from_then_on(read):
+    class Joined(Loop):
+        steps, level, norms = 8, "auto", []
+
+        def build(self):
+            return nn.Sequential(*(nn.Linear(8, 8) for _ in range(40)))
+
+        def make_optimizer(self):
+            return torch.optim.Adam(self.weights[:70])
+
+        def before(self, step):
+            if step == 4:
+                self.optimizer.add_param_group({"params": self.weights[70:]})
+
+        def between(self, step):
+            held = self.weights[: 70 if step < 4 else None]
+            self.norms.append(math.hypot(*(weight.grad.norm() for weight in held)))
+
+        def clear(self, step):
+            self.model.zero_grad()
+
+    drawn = read(Joined().check()).curve("#gradient")
+    assert list(map(float, drawn)) == pytest.approx(Joined.norms, rel=1e-3)
+
+
 def test_the_rate_is_drawn_for_both_ends_where_ranks_differ(read):
     class Lowered(Loop):
         steps, world = 2, 3
@@ -540,7 +565,7 @@ def test_a_law_is_marked_at_each_step_that_breaks_it_and_the_checks_are_listed(r
 
 def test_each_parameter_that_breaks_a_law_is_marked_and_not_only_the_first(read):
     reader = read(Loop(clear=lambda step: None).check(), "#name=0.bias&phase=grad&step=1")
-    assert reader.facts["Note"] == "stale-gradient again, as in grad of 0.weight"
+    assert reader.facts["Note"] == "stale-gradient again, as in grad of 0.weight at step 1"
     reader.page.fill("#filter", "0.bias")
     assert [(step, result) for step, _, result in reader.rows("#match")] == [
         ("1", "△ later finding"),
@@ -553,8 +578,9 @@ def test_a_check_does_not_call_a_name_equal_for_the_part_of_it_that_has_replicas
         process.record("param", "w", values(4, seed=process.rank), layout=Shard(dim=0))
         process.record("optimizer_state", "w", np.ones((), np.float32), layout=Replicated())
 
-    reader = read(ed.check(build("run", step, world=2)))
-    assert reader.text("#tree a[href='#name=w']") == "○ w"
+    run = build("run", step, world=2)
+    assert read(ed.check(run)).text("#tree a[href='#name=w']") == "○ w"
+    assert read(ed.compare_ranks(run)).text("#tree a[href='#name=w']") == "= w"
 
 
 def test_verify_shows_each_modules_own_error(read):

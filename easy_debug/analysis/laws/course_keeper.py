@@ -11,7 +11,7 @@ import numpy as np
 
 from easy_debug.analysis.findings.course import Course
 from easy_debug.analysis.laws.audit import number_in
-from easy_debug.analysis.laws.process_step import ProcessStep, Turn
+from easy_debug.analysis.laws.process_step import ProcessStep, Turn, holdings
 from easy_debug.analysis.laws.sampled import slots
 from easy_debug.base.errors import DamagedError
 from easy_debug.schema.layouts import FlatShard, Layout, MeshShard, Shard
@@ -104,10 +104,7 @@ class CourseKeeper:
         for record in gradients:
             if record.leaves and record.name not in self._norms:
                 self._is_shard[record.name] = _is_cut(record.layout_of(record.leaves[0]))
-        held = {name for turn in process.turns.values() for name in turn.gradients}
-        self._held |= held
-        self._unheld -= held
-        self._unheld.update(record.name for record in process.other_gradients if record.name not in self._held)
+        self._take_holders(process)
         if process.is_partial:
             self._take_norms(self._take_light_sizes(process, is_skipped=len(turns) < len(process.turns)))
         else:
@@ -125,6 +122,15 @@ class CourseKeeper:
             self._stages.add(process.index.facts.stage)
             for turn in turns:
                 self._take_update(process, turn)
+
+    def _take_holders(self, process: ProcessStep) -> None:
+        held = {name for turn in process.turns.values() for name in turn.gradients}
+        # One that joins an optimizer counts at once, and not only when its turn comes.
+        for optimizer in process.turns if self._unheld else ():
+            held.update(holdings(process.index, optimizer, process.number))
+        self._held |= held
+        self._unheld -= held
+        self._unheld.update(record.name for record in process.other_gradients if record.name not in self._held)
 
     def _take_sizes(self, role: Role, records: Iterable[Record]) -> None:
         sizes = self._sizes[role]
@@ -209,6 +215,8 @@ class CourseKeeper:
             course.add_point(at, "gradient", math.hypot(*norms))
         for which, rates in self._rates.items():
             course.add_point(at, "rate", max(rates), which)
+        # These come last, since a chart has room for only so many curves.
+        for which, rates in self._rates.items():
             if len(rates) > 1:
                 course.add_point(at, "rate", min(rates), f"{which}, the lowest of the ranks")
         if (share := self._update_share()) is not None:

@@ -34,7 +34,7 @@ function nameLine(entry, text = entry.name || ROOT) {
   const own = ownValues(entry);
   const worst = worstOf(own);
   // A check compares only replicas, which may be no more than a counter beside a sharded weight.
-  const look = data.is_one_run && worst?.look === "equal" ? "sound" : worst?.look;
+  const look = data.course && worst?.look === "equal" ? "sound" : worst?.look;
   const inside = entry.faults - own.filter((value) => isFault(value.look)).length;
   return link({ name: entry.name }, worst && [sign(look), " "], make("span", { class: "mono" }, text),
     make("span", { class: "faint" }, worst?.error > 0 && ` ${worst.tensor.role.phase} ${figure(worst.error)}`, inside > 0 && ` · ${inside.toLocaleString("en")} ${FAULTY} inside`));

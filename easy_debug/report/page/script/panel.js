@@ -54,7 +54,7 @@ function lineage(value) {
 function otherRanks(value) {
   const others = value.tensor.values.filter((each) => each.step === value.step && textOf(each, "ranks") !== textOf(value, "ranks"));
   const line = (each) => valueLine(each, `${nameRanks(textOf(each, "ranks"))}: ${LOOKS[each.look][1]}`);
-  return others.length > 0 && make("div", { id: "other-ranks" }, make("h3", {}, "The same tensor on other ranks"), list(others, line, 8));
+  return others.length > 0 && make("div", { id: "other-ranks" }, make("h3", {}, "This tensor's other values in the step"), list(others, line, 8));
 }
 
 function valuePanel(value, chosen = value.findings?.[0]) {
@@ -105,7 +105,7 @@ function stepPanel(step) {
   if (!own.length && !found.length && !data.map?.steps.includes(step) && !measures.length) return null;
   return [
     title(null, `Step ${step}`), facts(measures),
-    !own.length && !found.length && measures.every(([, text]) => !text) && faint("The page has no figure of this step, as of an evaluation after the last update."),
+    !own.length && !found.length && measures.length > 0 && measures.every(([, text]) => !text) && faint("The page has no figure of this step. It may be an evaluation after the last update."),
     found.length > 0 && [make("h3", {}, "Findings and suspicions"), list(found, findingLine, 12)],
     rest.length > 0 && [make("h3", {}, "Values"), list(rest, line, 20)],
     data.is_thinned && faint("The page has only the worst value of each tensor in neighbouring steps, so this step may have more."),
