@@ -12,9 +12,10 @@ from easy_debug.analysis.engine.rule import ANY_ROLE
 from easy_debug.analysis.executors import Mapper, mapper
 from easy_debug.analysis.findings.charts import Charts
 from easy_debug.analysis.findings.finding import Kind
-from easy_debug.analysis.findings.outcome import Outcome
+from easy_debug.analysis.findings.outcome import Outcome, Verdict
 from easy_debug.analysis.findings.training import Factor
 from easy_debug.analysis.findings.values import State
+from easy_debug.analysis.laws.audit import Audit
 from easy_debug.analysis.laws.course_keeper import CourseKeeper
 from easy_debug.analysis.laws.ledger import Ledger
 from easy_debug.analysis.laws.process_step import ProcessStep
@@ -63,7 +64,7 @@ class _Examination:
         self.takers = [rule for rule in self.rules if type(rule).take is not CheckRule.take]
         self.laws = [rule for rule in self.rules if isinstance(rule, LawRule)]
         self._last_steps: dict[Index, int] = {}
-        self.keeper = CourseKeeper(self.steps) if everything else None
+        self.keeper = CourseKeeper(self.steps, self.check.study(Audit)) if everything else None
         charts.course = self.keeper.course if self.keeper else None
 
     def _show_laws(self, index: Index, number: int, records: list[Record]) -> None:
@@ -179,7 +180,7 @@ class _Examination:
 
     def _point_to_verify(self) -> None:
         """Ranks that all compute a wrong module keep every law, so a pass must not end the search."""
-        is_pass = self.everything and not (self.outcome.findings or self.outcome.unjudged)
+        is_pass = self.everything and self.outcome.verdict in (Verdict.IDENTICAL, Verdict.CLOSE)
         if is_pass and self.outcome.has_many_ranks and Role.OUTPUT in self.check.roles:
             self.outcome.notes.append(
                 "whether each module computes what it does in one process is for `easy-debug verify RUN SCRIPT` to say"
@@ -214,12 +215,12 @@ class _Examination:
             outcome.warn(line)
         self._report_absent_ranks()
         self._report_ends(ends)
-        self._point_to_verify()
         if self.everything and not outcome.compared:
             # One process has no replicas, but its values were verified and searched for NaNs.
             outcome.compared = outcome.inspected
         elif not outcome.compared and run.world_size == 1:
             outcome.notes.append("this run has one rank only")
+        self._point_to_verify()
         shown = sorted(set(self.steps).intersection(run.steps))
         steps = f", {name_numbers('step', shown)}" if shown else ""
         outcome.scope = f"on {count(len(self.check.ranks), 'rank')}{steps}"

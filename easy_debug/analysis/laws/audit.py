@@ -89,6 +89,14 @@ def number_in(leaf: Leaf) -> float | None:
     return leaf.stats.mean if leaf.size == 1 else None
 
 
+def rates_of(turn: Turn) -> Iterator[tuple[str, float]]:
+    """Yield each group with its learning rate."""
+    for leaf in turn.settings.leaves if turn.settings else ():
+        group, _, setting = leaf.path.rpartition(".")
+        if setting == "lr" and (rate := number_in(leaf)) is not None:
+            yield group, rate
+
+
 def settings_of(record: Record, group: int) -> dict[str, float]:
     prefix = f"{group}."
     found = ((leaf.path[len(prefix) :], number_in(leaf)) for leaf in record.leaves if leaf.path.startswith(prefix))

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from easy_debug.analysis.findings.course import Course
-from easy_debug.analysis.laws.audit import number_in
-from easy_debug.analysis.laws.process_step import ProcessStep, Turn, holdings
+from easy_debug.analysis.laws.audit import Audit, rates_of
+from easy_debug.analysis.laws.process_step import ProcessStep, Turn
 from easy_debug.analysis.laws.sampled import slots
 from easy_debug.base.errors import DamagedError
 from easy_debug.schema.layouts import FlatShard, Layout, MeshShard, Shard
@@ -74,8 +74,8 @@ def _sampled_update(process: ProcessStep, turn: Turn) -> Iterator[tuple[Leaf, fl
 
 
 class CourseKeeper:
-    def __init__(self, steps: Sequence[int]):
-        self.course, self._at = Course(steps), 0
+    def __init__(self, steps: Sequence[int], audit: Audit):
+        self.course, self._at, self._audit = Course(steps), 0, audit
         # Whether each gradient is a shard. A light step shows that only of those whose turn it is.
         self._is_shard: dict[str, bool] = {}
         # The size that each constant output had. A light step shows only whether it still has it.
@@ -127,7 +127,7 @@ class CourseKeeper:
         held = {name for turn in process.turns.values() for name in turn.gradients}
         # One that joins an optimizer counts at once, and not only when its turn comes.
         for optimizer in process.turns if self._unheld else ():
-            held.update(holdings(process.index, optimizer, process.number))
+            held.update(self._audit.holdings(process, optimizer))
         self._held |= held
         self._unheld -= held
         self._unheld.update(record.name for record in process.other_gradients if record.name not in self._held)
@@ -184,11 +184,9 @@ class CourseKeeper:
                 self._of_largest[name] = total, norm
 
     def _take_rates(self, turn: Turn) -> None:
-        for leaf in turn.settings.leaves if turn.settings else ():
-            group, _, setting = leaf.path.rpartition(".")
-            if setting == "lr" and (rate := number_in(leaf)) is not None:
-                of_optimizer = f" of optimizer {turn.optimizer}" if turn.optimizer else ""
-                self._rates[f"group {group}{of_optimizer}"].add(rate)
+        of_optimizer = f" of optimizer {turn.optimizer}" if turn.optimizer else ""
+        for group, rate in rates_of(turn):
+            self._rates[f"group {group}{of_optimizer}"].add(rate)
 
     def _take_update(self, process: ProcessStep, turn: Turn) -> None:
         with contextlib.suppress(DamagedError):  # The curve has a gap, and the laws say why.

@@ -6,7 +6,7 @@ from collections import deque
 
 from easy_debug.analysis.findings import training as facts
 from easy_debug.analysis.findings.evidence import Evidence
-from easy_debug.analysis.laws.audit import number_in
+from easy_debug.analysis.laws.audit import rates_of
 from easy_debug.analysis.laws.edits import Edits
 from easy_debug.analysis.laws.process_step import ProcessStep
 from easy_debug.analysis.options import Options
@@ -30,14 +30,11 @@ class RecentChanges:
     def take(self, process: ProcessStep) -> None:
         self._step = process.number
         for turn in process.turns.values():
-            for leaf in turn.settings.leaves if turn.settings else ():
-                if leaf.path.endswith(".lr") and (rate := number_in(leaf)) is not None:
-                    was, self._rates[turn.optimizer, leaf.path] = (
-                        self._rates.get((turn.optimizer, leaf.path)),
-                        rate,
-                    )
-                    if was is not None and rate > _RATE_FACTOR * was:
-                        self._changes.append((process.number + 1, facts.RateChanged(process.number, was, rate)))
+            for group, rate in rates_of(turn):
+                was = self._rates.get((turn.optimizer, group))
+                self._rates[turn.optimizer, group] = rate
+                if was is not None and rate > _RATE_FACTOR * was:
+                    self._changes.append((process.number + 1, facts.RateChanged(process.number, was, rate)))
 
     def end_step(self) -> None:
         if edits := self._edits.edits:

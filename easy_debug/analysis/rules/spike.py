@@ -82,10 +82,8 @@ class Spike(LawRule):
 
     def observe(self, process: ProcessStep) -> None:
         self._processes.append(process)
-        sizes, holders = self._sizes, self._holders
         for key, size, record in _sizes_in(process):
-            if size > sizes.get(key, 0.0):
-                sizes[key], holders[key] = size, (process, record)
+            self._add(key, size, process, record)
 
     def _add(self, key: Hashable, size: float, process: ProcessStep, record: Record) -> None:
         if size > self._sizes.get(key, 0.0):
